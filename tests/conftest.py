@@ -1,0 +1,25 @@
+"""Without a GPU the real kernels run in Triton's interpreter, which must be chosen before Triton is imported."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ["TRITON_DEFORM_AUTOTUNE"] = "0"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=20, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _isolated(tmp_path, monkeypatch):
+    """No test reads or writes the user's tuning results, or depends on another's random numbers."""
+    monkeypatch.setenv("TRITON_DEFORM_CACHE_DIR", str(tmp_path / "tuning"))
+    torch.manual_seed(0)

@@ -1,0 +1,147 @@
+"""The four operators.
+
+B batch, Q queries, M heads, D channels of a head, L levels, P points of a level, S = Σ H·W, T frames, N cameras and
+Z anchors. Locations are (x, y), from 0 to 1 across a map. Every operator returns (B, Q, M·D) in value's dtype.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from triton_deform.checks import flat_sizes, integers
+from triton_deform.ops import attend
+from triton_deform.problem import FUSED, PLAIN, SCA, TSA, Options, Tensors
+
+SpatialShapes = Tensor | Sequence[Sequence[int]]
+LevelStarts = Tensor | Sequence[int] | None
+Backend = Literal["auto", "triton", "torch"]
+Sampling = Literal["bilinear", "discrete"]
+
+
+def ms_deform_attn(
+    value: Tensor,
+    spatial_shapes: SpatialShapes,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    *,
+    points_per_level: Sequence[int] | None = None,
+    sampling: Sampling = "bilinear",
+    level_start_index: LevelStarts = None,
+    query_grid: Sequence[int] | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """Multi-scale deformable attention: the weighted sum of bilinear samples of every level.
+
+    Args:
+        value: (B, S, M, D), the levels flattened one after another.
+        spatial_shapes: (H, W) of each level, as a list or as an integer tensor on the CPU or the GPU.
+        sampling_locations: (B, Q, M, L, P, 2). What falls outside a map counts as zero.
+        attention_weights: (B, Q, M, L, P), used as given.
+        points_per_level: each level's own P. The L and P axes are then one axis of ΣP.
+        sampling: "discrete" reads the one pixel `trunc(location · size + 0.5)`, clamped to the map.
+        level_start_index: optional, and only checked: it must be the running sum of H·W.
+        query_grid: (H, W) if the queries are a row-major grid other than the maps. It affects only speed.
+        backend: "auto" is Triton on a GPU and PyTorch elsewhere.
+    """
+    inputs = (value, None, sampling_locations, attention_weights, None)
+    return _run(PLAIN, inputs, spatial_shapes, level_start_index, points_per_level, sampling, 0.5, query_grid, backend)
+
+
+def fused_ms_deform_attn(
+    value: Tensor,
+    spatial_shapes: SpatialShapes,
+    reference_points: Tensor,
+    sampling_offsets: Tensor,
+    attention_logits: Tensor,
+    *,
+    points_per_level: Sequence[int] | None = None,
+    sampling: Sampling = "bilinear",
+    offset_scale: float = 0.5,
+    level_start_index: LevelStarts = None,
+    query_grid: Sequence[int] | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """`ms_deform_attn` with the softmax and the locations computed on the fly. Other arguments are as there.
+
+    Args:
+        reference_points: points (B, Q, L, 2) or boxes (B, Q, L, 4). B and L may be 1.
+        sampling_offsets: (B, Q, M, L, P, 2). A location is `point + offset / (W, H)`, or
+            `box_xy + offset / P · box_wh · offset_scale`.
+        attention_logits: (B, Q, M, L, P). The weights are their softmax over L·P.
+    """
+    inputs = (value, reference_points, sampling_offsets, attention_logits, None)
+    return _run(
+        FUSED, inputs, spatial_shapes, level_start_index, points_per_level, sampling, offset_scale, query_grid, backend
+    )
+
+
+def temporal_self_attn(
+    value: Tensor,
+    spatial_shapes: SpatialShapes,
+    reference_points: Tensor,
+    sampling_offsets: Tensor,
+    attention_logits: Tensor,
+    *,
+    level_start_index: LevelStarts = None,
+    query_grid: Sequence[int] | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """BEVFormer's temporal self-attention: the mean over frames of `fused_ms_deform_attn`.
+
+    Args:
+        value: (B, T, S, M, D). If it is expanded over T, it is read in place.
+        reference_points: (B, T, Q, L, 2), or boxes (B, T, Q, L, 4). B, T and L may be 1.
+        sampling_offsets: (B, Q, M, T, L, P, 2).
+        attention_logits: (B, Q, M, T, L, P). Each frame has its own softmax over L·P.
+    """
+    inputs = (value, reference_points, sampling_offsets, attention_logits, None)
+    return _run(TSA, inputs, spatial_shapes, level_start_index, None, "bilinear", 0.5, query_grid, backend)
+
+
+def spatial_cross_attn(
+    value: Tensor,
+    spatial_shapes: SpatialShapes,
+    reference_points: Tensor,
+    visible: Tensor,
+    sampling_offsets: Tensor,
+    attention_logits: Tensor,
+    *,
+    level_start_index: LevelStarts = None,
+    query_grid: Sequence[int] | None = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """BEVFormer's spatial cross-attention: the mean over the cameras that see a query, or zero if none does.
+
+    Args:
+        value: (B, N, S, M, D).
+        reference_points: (B, N, Q, Z, 2). Point p starts from anchor `p mod Z` on every level. Those of a camera
+            that does not see the query may hold anything.
+        visible: (B, N, Q), bool.
+        sampling_offsets: (B, Q, M, L, P, 2), in pixels, shared by the cameras.
+        attention_logits: (B, Q, M, L, P), shared by the cameras.
+        query_grid: (H, W) of the BEV grid. It affects only speed; without it a square grid is assumed.
+    """
+    inputs = (value, reference_points, sampling_offsets, attention_logits, visible)
+    return _run(SCA, inputs, spatial_shapes, level_start_index, None, "bilinear", 0.5, query_grid, backend)
+
+
+def _run(
+    operator: str,
+    inputs: tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor | None],
+    shapes: SpatialShapes,
+    starts: LevelStarts,
+    points: Sequence[int] | None,
+    sampling: str,
+    offset_scale: float,
+    grid: Sequence[int] | None,
+    backend: str,
+) -> Tensor:
+    table, sizes = (shapes, ()) if isinstance(shapes, Tensor) else (None, flat_sizes(shapes))
+    if starts is not None and not isinstance(starts, Tensor):
+        starts = torch.tensor(integers("level_start_index", starts), dtype=torch.int64, device="cpu")
+    points = () if points is None else integers("points_per_level", points)
+    grid = () if grid is None else integers("query_grid", grid)
+    options = Options(operator, sizes, points, sampling, offset_scale, grid, backend)
+    return attend(Tensors(*inputs, table, starts), options)

@@ -1,0 +1,126 @@
+"""Gradients, and the route that a call takes: straight to its plan, through autograd, or to a tracer."""
+
+import inspect
+from dataclasses import replace
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from triton_deform import reference
+from triton_deform.checks import describe
+from triton_deform.ops.library import backward_op, forward_op, unpack
+from triton_deform.ops.plans import plan_for
+from triton_deform.problem import Gradients, Needs, Options, Tensors
+
+_ORDINARY = frozenset({Tensor, torch.nn.Parameter, type(None)})
+_NO_FORWARD_AD = "triton_deform has no forward-mode derivative. Use reverse mode: backward, torch.func.grad or jacrev."
+
+
+def attend(tensors: Tensors, options: Options) -> Tensor:
+    if forward_ad._current_level >= 0 and any(_has_tangent(tensor) for tensor in tensors[:4]):
+        raise NotImplementedError(_NO_FORWARD_AD)
+    if torch.compiler.is_compiling() or torch._C._is_tracing():
+        return _trace(tensors, options)
+    if torch._C._are_functorch_transforms_active() or (
+        torch.is_grad_enabled() and any([getattr(tensor, "requires_grad", False) for tensor in tensors[:4]])
+    ):
+        return DeformableAttention.apply(*tensors, options)
+    return _forward(tensors, options)
+
+
+def _has_tangent(tensor: Tensor | None) -> bool:
+    return isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+def _trace(tensors: Tensors, options: Options) -> Tensor:
+    if not torch.onnx.is_in_onnx_export():
+        return forward_op(*tensors, *options)
+    sizes = options.sizes if tensors.shapes is None else tensors.shapes.flatten().tolist()
+    shapes = tuple(zip(sizes[::2], sizes[1::2], strict=True))
+    return reference.attend(replace(describe(tensors, options), shapes=shapes), tensors)
+
+
+def _unobserved(tensors: tuple[Tensor | None, ...]) -> bool:
+    """Whether nothing is waiting to see the operator. The dispatcher would then only cost host time."""
+    return (
+        _ORDINARY.issuperset(map(type, tensors))
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._are_functorch_transforms_active()
+        and tensors[0] is not None
+        and not tensors[0].is_meta
+    )
+
+
+def _forward(tensors: Tensors, options: Options) -> Tensor:
+    if _unobserved(tensors):
+        return plan_for(tensors, options).forward(tensors)
+    describe(tensors, options)  # Its messages are clearer than the dispatcher's.
+    return forward_op(*tensors, *options)
+
+
+def _backward(tensors: Tensors, options: Options, grad_out: Tensor, needs: Needs) -> Gradients:
+    if _unobserved((*tensors, grad_out)) and not torch._C._functorch.is_legacy_batchedtensor(grad_out):
+        return plan_for(tensors, options).backward(tensors, grad_out, needs)
+    grads = iter(backward_op(grad_out, needs, *tensors, *options))
+    return tuple(next(grads) if need else None for need in needs)
+
+
+class DeformableAttention(torch.autograd.Function):
+    """All four operators. It takes the fields of `Tensors`, then `Options`, and saves only its inputs."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*inputs: Any) -> Tensor:
+        return _forward(Tensors._make(inputs[:7]), inputs[7])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[:7])
+        ctx.options = inputs[7]
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor) -> Gradients:
+        needs, saved = tuple(ctx.needs_input_grad[:4]), ctx.saved_tensors
+        if forward_ad._current_level >= 0 and _has_tangent(grad_out):
+            raise NotImplementedError(_NO_FORWARD_AD)
+        if torch.is_grad_enabled():
+            grads = DeformableAttentionBackward.apply(*saved, ctx.options, grad_out, needs)
+        else:
+            grads = _backward(Tensors._make(saved), ctx.options, grad_out, needs)
+        return grads + (None,) * (len(ctx.needs_input_grad) - 4)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        raise NotImplementedError(_NO_FORWARD_AD)
+
+
+class DeformableAttentionBackward(torch.autograd.Function):
+    """The backward pass as a graph node, so that differentiating it is an error instead of a silent zero."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*inputs: Any) -> Gradients:
+        return _backward(Tensors._make(inputs[:7]), *inputs[7:])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        pass
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> NoReturn:
+        raise NotImplementedError("triton_deform has no second derivative: its gradients cannot be differentiated.")
+
+
+def _setup_operator(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    tensors, options = unpack(inputs)
+    DeformableAttention.setup_context(ctx, (*tensors, options), output)
+
+
+# `apply` inspects the signature on every call. A stored one halves its host time.
+DeformableAttention.forward.__signature__ = inspect.signature(DeformableAttention.forward)  # type: ignore[attr-defined]
+torch.library.register_autograd(forward_op, DeformableAttention.backward, setup_context=_setup_operator)
+torch.library.register_autograd(backward_op, DeformableAttentionBackward.backward)

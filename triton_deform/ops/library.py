@@ -1,0 +1,90 @@
+"""The opaque operators that compilers, exporters and `torch.func` see. Saved programs hold their schemas."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_deform.checks import describe
+from triton_deform.ops.plans import plan_for
+from triton_deform.problem import Options, Tensors
+
+_ARGUMENTS = (
+    "Tensor value, Tensor? references, Tensor offsets, Tensor logits, Tensor? visible, Tensor? shapes, Tensor? starts, "
+    "str operator, SymInt[] sizes, int[] points, str sampling, float offset_scale, SymInt[] grid, str backend"
+)
+_library = torch.library.Library("triton_deform", "DEF")
+_library.define(f"attend({_ARGUMENTS}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+# It returns only the gradients that `needs` asks for.
+_library.define(
+    f"attend_backward(Tensor grad_out, bool[] needs, {_ARGUMENTS}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,)
+)
+forward_op = torch.ops.triton_deform.attend.default
+backward_op = torch.ops.triton_deform.attend_backward.default
+
+
+def unpack(arguments: Sequence[Any]) -> tuple[Tensors, Options]:
+    operator, sizes, points, sampling, offset_scale, grid, backend = arguments[7:]
+    options = Options(operator, tuple(sizes), tuple(points), sampling, offset_scale, tuple(grid), backend)
+    return Tensors(*arguments[:7]), options
+
+
+def _forward(*arguments: Any) -> Tensor:
+    tensors, options = unpack(arguments)
+    return plan_for(tensors, options).forward(tensors)
+
+
+def _backward(grad_out: Tensor, needs: list[bool], *arguments: Any) -> list[Tensor]:
+    tensors, options = unpack(arguments)
+    return [grad for grad in plan_for(tensors, options).backward(tensors, grad_out, tuple(needs)) if grad is not None]
+
+
+def _fake_forward(*arguments: Any) -> Tensor:
+    tensors, options = unpack(arguments)
+    return tensors.value.new_empty(describe(tensors, options).output_shape)
+
+
+def _fake_backward(grad_out: Tensor, needs: list[bool], *arguments: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor, need in zip(arguments[:4], needs, strict=True) if need]
+
+
+def _lead(tensor: Tensor, dim: int | None, size: int) -> Tensor:
+    return tensor.expand(size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+
+def _fold(size: int, dims: Sequence[int | None], arguments: Sequence[Any]) -> tuple[list[Any], int]:
+    """Merge the mapped axis into the batch. Returns the new arguments and the caller's batch size."""
+    if dims[5] is not None or dims[6] is not None:
+        raise ValueError("vmap cannot map over spatial_shapes or level_start_index")
+    led = [None if t is None else _lead(t, dim, size) for t, dim in zip(arguments[:5], dims, strict=False)]
+    assert led[0] is not None
+    batch = led[0].shape[1]
+    if led[1] is not None and led[1].shape[1] == 1:
+        led[1] = led[1].expand(size, batch, *led[1].shape[2:])
+    return [*(None if t is None else t.flatten(0, 1) for t in led), *arguments[5:]], batch
+
+
+def _vmap_forward(info: Any, dims: Sequence[int | None], *arguments: Any) -> tuple[Tensor, int]:
+    folded, batch = _fold(info.batch_size, dims, arguments)
+    return forward_op(*folded).unflatten(0, (info.batch_size, batch)), 0
+
+
+def _vmap_backward(
+    info: Any, dims: Sequence[int | None], grad_out: Tensor, needs: list[bool], *arguments: Any
+) -> tuple[list[Tensor], list[int]]:
+    size = info.batch_size
+    folded, batch = _fold(size, dims[2:], arguments)
+    grads = backward_op(_lead(grad_out, dims[0], size).flatten(0, 1), needs, *folded)
+    shapes = [_lead(t, dim, size).shape for t, dim, need in zip(arguments, dims[2:], needs, strict=False) if need]
+    grads = [grad.unflatten(0, (size, batch)).sum_to_size(shape) for grad, shape in zip(grads, shapes, strict=True)]
+    return grads, [0] * len(grads)
+
+
+for _name, _real, _fake, _vmap in (
+    ("attend", _forward, _fake_forward, _vmap_forward),
+    ("attend_backward", _backward, _fake_backward, _vmap_backward),
+):
+    _library.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"triton_deform::{_name}", _fake, lib=_library)
+    torch.library.register_vmap(f"triton_deform::{_name}", _vmap, lib=_library)

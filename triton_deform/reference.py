@@ -1,0 +1,93 @@
+"""The definition of the operators in plain PyTorch, on `grid_sample`: the tests' oracle and the ONNX export path."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from triton_deform.problem import SCA, Problem, Tensors
+
+
+def attend(problem: Problem, tensors: Tensors, dtype: torch.dtype | None = None) -> Tensor:
+    """Any operator, differentiable by autograd. It computes in `dtype`, by default fp32 (fp64 for fp64)."""
+    assert problem.shapes is not None
+    dtype = dtype or problem.compute_dtype
+    value, references, offsets, logits, visible, _, _ = problem.canonical(tensors)
+    results = []
+    for view in range(problem.views):
+        frame = view % problem.frames
+        locations, weights = offsets[:, :, :, frame].to(dtype), logits[:, :, :, frame].to(dtype)
+        if visible is not None:
+            seen = visible[:, view, :, None, None]
+            weights = torch.where(seen, weights, 0)
+        if references is not None:
+            weights = weights.softmax(-1)
+            locations = _locate(problem, references[:, view].to(dtype), locations)
+        if visible is not None:
+            locations = torch.where(seen[..., None], locations, -2)
+        if not problem.discrete:
+            locations = torch.where(_near(locations), locations, -2)
+        result = sample(value[:, view].to(dtype), problem.shapes, locations, weights, problem.points, problem.discrete)
+        results.append(result if visible is None else torch.where(seen[..., 0], result, 0))
+    count = problem.views if visible is None else visible.sum(1).clamp(min=1)[..., None]
+    return (torch.stack(results).sum(0) / count).to(value.dtype)
+
+
+def sample(
+    value: Tensor,
+    shapes: Sequence[Sequence[int]],
+    locations: Tensor,
+    weights: Tensor,
+    points: Sequence[int],
+    discrete: bool = False,
+) -> Tensor:
+    """The plain operator for finite locations (B, Q, M, ΣP, 2) and weights (B, Q, M, ΣP), all of one dtype."""
+    batch, _, heads, channels = value.shape
+    maps = value.permute(0, 2, 3, 1).flatten(0, 1)
+    locations = locations.transpose(1, 2).flatten(0, 1)
+    sampled, start = [], 0
+    for (height, width), where in zip(shapes, locations.split(list(points), 2), strict=True):
+        pixels = maps[:, :, start : start + height * width]
+        start = start + height * width
+        if discrete:
+            x, y = _nearest(where[..., 0], width), _nearest(where[..., 1], height)
+            index = (y * width + x).flatten(1)[:, None].expand(-1, channels, -1)
+            sampled.append(pixels.gather(2, index).unflatten(2, x.shape[1:]))
+        else:
+            image = pixels.reshape(batch * heads, channels, height, width)
+            sampled.append(F.grid_sample(image, 2 * where - 1, padding_mode="zeros", align_corners=False))
+    result = (torch.cat(sampled, -1) * weights.transpose(1, 2).flatten(0, 1)[:, None]).sum(-1)
+    return result.reshape(batch, heads * channels, weights.shape[1]).transpose(1, 2).contiguous()
+
+
+def _near(locations: Tensor) -> Tensor:
+    """False for every location that is huge, infinite or NaN, and true for every one that touches a map."""
+    return (locations.abs() < 2).all(-1, keepdim=True)
+
+
+def _nearest(coordinate: Tensor, size: int) -> Tensor:
+    pixel = coordinate.detach() * size + 0.5
+    return torch.where(pixel > 0, pixel, 0).clamp(max=size - 1).long()
+
+
+def _locate(problem: Problem, references: Tensor, offsets: Tensor) -> Tensor:
+    """Locations (B, Q, M, ΣP, 2) from references (B, Q, L or Z, 2 or 4) and offsets (B, Q, M, ΣP, 2)."""
+    assert problem.shapes is not None
+    located = []
+    ends = accumulate(problem.points)
+    for level, ((height, width), count, end) in enumerate(zip(problem.shapes, problem.points, ends, strict=True)):
+        offset = offsets[:, :, :, end - count : end]
+        rows = [point % problem.anchors for point in range(count)] if problem.operator == SCA else [level]
+        origin = references[:, :, None, rows]
+        if problem.box:
+            step = offset * origin[..., 2:]
+            # Where a factor is infinite, the other one's gradient would be 0 · inf instead of 0.
+            finite = step.isfinite()
+            step = torch.where(finite, torch.where(finite, offset, 0) * origin[..., 2:].where(finite, 0), step.detach())
+            step = step / count * problem.offset_scale
+        else:
+            step = torch.stack([offset[..., 0] / width, offset[..., 1] / height], -1)
+        located.append(origin[..., :2] + step)
+    return torch.cat(located, 3)
