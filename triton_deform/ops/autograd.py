@@ -1,17 +1,16 @@
 """Gradients, and the route that a call takes: straight to its plan, through autograd, or to a tracer."""
 
 import inspect
-from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from triton_deform import reference
 from triton_deform.checks import describe
 from triton_deform.ops.library import backward_op, forward_op, unpack
 from triton_deform.ops.plans import plan_for
+from triton_deform.ops.tracing import trace
 from triton_deform.problem import Gradients, Needs, Options, Tensors
 
 _ORDINARY = frozenset({Tensor, torch.nn.Parameter, type(None)})
@@ -22,7 +21,7 @@ def attend(tensors: Tensors, options: Options) -> Tensor:
     if forward_ad._current_level >= 0 and any(_has_tangent(tensor) for tensor in tensors[:4]):
         raise NotImplementedError(_NO_FORWARD_AD)
     if torch.compiler.is_compiling() or torch._C._is_tracing():
-        return _trace(tensors, options)
+        return trace(tensors, options)
     if torch._C._are_functorch_transforms_active() or (
         torch.is_grad_enabled() and any([getattr(tensor, "requires_grad", False) for tensor in tensors[:4]])
     ):
@@ -32,14 +31,6 @@ def attend(tensors: Tensors, options: Options) -> Tensor:
 
 def _has_tangent(tensor: Tensor | None) -> bool:
     return isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None
-
-
-def _trace(tensors: Tensors, options: Options) -> Tensor:
-    if not torch.onnx.is_in_onnx_export():
-        return forward_op(*tensors, *options)
-    sizes = options.sizes if tensors.shapes is None else tensors.shapes.flatten().tolist()
-    shapes = tuple(zip(sizes[::2], sizes[1::2], strict=True))
-    return reference.attend(replace(describe(tensors, options), shapes=shapes), tensors)
 
 
 def _unobserved(tensors: tuple[Tensor | None, ...]) -> bool:
