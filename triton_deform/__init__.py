@@ -1,6 +1,18 @@
 """Multi-scale deformable attention and BEVFormer's attention as fused, autotuned Triton kernels."""
 
-from triton_deform import nn, tuning
+from triton_deform import compat, nn, tuning
 from triton_deform.functional import fused_ms_deform_attn, ms_deform_attn, spatial_cross_attn, temporal_self_attn
+from triton_deform.integrations import PatchReport, patch, unpatch
 
-__all__ = ["fused_ms_deform_attn", "ms_deform_attn", "nn", "spatial_cross_attn", "temporal_self_attn", "tuning"]
+__all__ = [
+    "PatchReport",
+    "compat",
+    "fused_ms_deform_attn",
+    "ms_deform_attn",
+    "nn",
+    "patch",
+    "spatial_cross_attn",
+    "temporal_self_attn",
+    "tuning",
+    "unpatch",
+]
