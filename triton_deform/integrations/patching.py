@@ -106,7 +106,9 @@ def _new_class(layer: nn.Module) -> type[nn.Module]:
                 return switched_class(host, kind.name)
             except Unsupported as reason:
                 reasons.append(reason)
-    raise reasons[0] if reasons else Unsupported("its forward takes other arguments than any known layer's")
+    # Several kinds may fit the signature. One whose trial crashed is the least likely to be the layer's own.
+    unknown = Unsupported("its forward takes other arguments than any known layer's")
+    raise min(reasons, key=lambda reason: reason.__cause__ is not None, default=unknown)
 
 
 def _lines(verb: str, layers: dict[str, str]) -> list[str]:

@@ -46,7 +46,6 @@ def _sample_boxes(
     layer: Layer,
     query: Tensor,
     value: Tensor,
-    mask: Tensor | None,
     boxes: Tensor,
     shapes: Shapes,
     starts: Tensor | None,
@@ -63,7 +62,6 @@ def _sample_boxes(
     if boxes.shape[-1] != 4:
         raise ValueError(f"reference_points must be boxes (B, Q, 1, 4), got {tuple(boxes.shape)}")
     shape, sampling = (*query.shape[:2], layer.n_heads, sum(points)), sampling_of(method)
-    value = split_heads(value, None if mask is None else ~mask, layer.n_heads)
     offsets = layer.sampling_offsets(query).view(*shape, 2) * scale.to(query.dtype)[:, None]
     logits = layer.attention_weights(query).view(shape)
     weights = logits.softmax(-1)
@@ -90,7 +88,9 @@ def _rt_detr_v2(
     level_start_index: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     query = hidden_states if position_embeddings is None else hidden_states + position_embeddings
-    inputs = query, layer.value_proj(encoder_hidden_states), attention_mask, reference_points, spatial_shapes_list
+    padding = None if attention_mask is None else ~attention_mask
+    value = split_heads(layer.value_proj(encoder_hidden_states), padding, layer.n_heads)
+    inputs = query, value, reference_points, spatial_shapes_list
     settings = layer.n_points_list, layer.n_points_scale, layer.method
     sampled, weights = _sample_boxes(layer, *inputs, level_start_index, *settings, fused=True)
     return layer.output_proj(sampled), weights
@@ -106,7 +106,10 @@ def _d_fine(
     *,
     fused: bool,
 ) -> tuple[Tensor, Tensor]:
-    inputs = hidden_states, encoder_hidden_states, attention_mask, reference_points, spatial_shapes_list
+    value = split_heads(encoder_hidden_states, None, layer.n_heads)
+    if attention_mask is not None:  # It masks after splitting, so its mask has a head axis.
+        value = value.masked_fill(~attention_mask[..., None], 0)
+    inputs = hidden_states, value, reference_points, spatial_shapes_list
     settings = layer.num_points_list, layer.num_points_scale, layer.decoder_method
     return _sample_boxes(layer, *inputs, None, *settings, fused=fused)
 
@@ -145,10 +148,17 @@ def _standard_calls(layer: Layer) -> Iterator[Call]:
         yield _call(trial, trial.references())
 
 
-def _box_calls(layer: Layer, points: str) -> Iterator[Call]:
-    for trial in trials(len(getattr(layer, points)), layer.d_model):
+def _rt_detr_v2_calls(layer: Layer) -> Iterator[Call]:
+    for trial in trials(layer.n_levels, layer.d_model):
         trial.coordinates = 4
         yield _call(trial, trial.references(trial.batch, trial.queries, 1))
+
+
+def _d_fine_calls(layer: Layer) -> Iterator[Call]:
+    for call in _rt_detr_v2_calls(layer):
+        if "attention_mask" in call:
+            call["attention_mask"] = call["attention_mask"][..., None]
+        yield call
 
 
 def _sampler_calls(layer: Layer) -> Iterator[Call]:
@@ -166,12 +176,11 @@ def _sampler_calls(layer: Layer) -> Iterator[Call]:
 
 
 _BOX_UNUSED = (*UNUSED, "spatial_shapes")
-_D_FINE_CALLS = partial(_box_calls, points="num_points_list")
 KINDS = [
     Kind("transformers", FUSED, partial(_standard, masks_padding=False), _standard_calls, UNUSED, absorbs="attn"),
     Kind("transformers.mask2former", FUSED, partial(_standard, masks_padding=True), _standard_calls, UNUSED, "attn"),
-    Kind("transformers.rt_detr_v2", FUSED, _rt_detr_v2, partial(_box_calls, points="n_points_list"), _BOX_UNUSED),
-    Kind("transformers.d_fine", FUSED, partial(_d_fine, fused=True), _D_FINE_CALLS, _BOX_UNUSED),
-    Kind("transformers.d_fine.uneven", PLAIN, partial(_d_fine, fused=False), _D_FINE_CALLS, _BOX_UNUSED),
+    Kind("transformers.rt_detr_v2", FUSED, _rt_detr_v2, _rt_detr_v2_calls, _BOX_UNUSED),
+    Kind("transformers.d_fine", FUSED, partial(_d_fine, fused=True), _d_fine_calls, _BOX_UNUSED),
+    Kind("transformers.d_fine.uneven", PLAIN, partial(_d_fine, fused=False), _d_fine_calls, _BOX_UNUSED),
     Kind("transformers.sampler", PLAIN, _sampler, _sampler_calls, ("value_spatial_shapes", "im2col_step")),
 ]
