@@ -1,0 +1,71 @@
+import csv
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from bench import shape_images, train_bev, train_detector, training
+from triton_deform.models import Detections, Detector, record_sampling
+from triton_deform.models.boxes import corners
+
+
+def read(path):
+    assert path.with_suffix(".png").stat().st_size > 0
+    with path.open() as file:
+        return list(csv.DictReader(file))
+
+
+def test_importing_the_package_leaves_the_models_out():
+    code = "import sys, triton_deform; sys.exit(bool({'triton_deform.models', 'timm', 'scipy'} & sys.modules.keys()))"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_generated_boxes_fit_their_shapes():
+    images, targets = shape_images.generate(40, torch.Generator().manual_seed(0))
+    alone = [(image, target) for image, target in zip(images, targets, strict=True) if len(target.labels) == 1]
+    assert len(alone) > 3
+    for image, target in alone:
+        y, x = (image.mean(0) > 0.4).nonzero().T
+        drawn = torch.stack([x.min(), y.min(), x.max() + 1, y.max() + 1])
+        assert (drawn - corners(target.boxes[0]) * shape_images.SIDE).abs().max() < 3  # A triangle's tip is thin.
+
+
+@pytest.mark.parametrize(("shift", "relabel", "expected"), [(0, 0, 1), (64, 0, 0), (0, 1, 0)])
+def test_average_precision_needs_the_right_box_and_class(shift, relabel, expected):
+    _, targets = shape_images.generate(8, torch.Generator().manual_seed(0))
+    found = [
+        Detections(torch.ones(len(labels)), (labels + relabel) % 3, corners(boxes) * shape_images.SIDE + shift, labels)
+        for labels, boxes in targets
+    ]
+    assert shape_images.average_precision(found, targets) == pytest.approx({"AP50": expected, "AP": expected})
+
+
+@pytest.mark.parametrize(("backend", "count"), [("torch", 4), ("reference", 0)])
+def test_the_reference_backend_bypasses_the_operator(backend, count):
+    with training.backend_named(backend) as chosen:
+        detector = Detector(train_detector.small("deformable", chosen))
+        with record_sampling(detector) as calls:
+            detector(torch.randn(2, 3, 32, 32))
+    assert len(calls) == count
+
+
+@pytest.mark.parametrize("script", [train_detector, train_bev], ids=["detector", "bev"])
+def test_the_fast_path_and_the_reference_learn_alike(script, tmp_path, monkeypatch):
+    monkeypatch.setattr(train_detector, "HELD_OUT", 8)
+    monkeypatch.setattr(train_bev, "HELD_OUT_FRAMES", 1)
+    arguments = "--backend torch reference --steps 12 --evaluate-every 6 --batch 4 --device cpu --out"
+    script.main([*arguments.split(), str(tmp_path / "run.csv")])
+    early, late, *through_reference = (float(row["loss"]) for row in read(tmp_path / "run.csv"))
+    assert late < early
+    assert [early, late] == pytest.approx(through_reference, rel=0.02)
+
+
+def test_the_detector_trains_under_torchrun(tmp_path):
+    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m bench.train_detector"
+    arguments = f"{launch} --variant dn --steps 3 --batch 1 --device cpu".split()
+    files = ["--out", tmp_path / "run.csv", "--picture", tmp_path / "picture.png"]
+    subprocess.run([sys.executable, *arguments, *files], check=True, cwd=Path(__file__).parents[2], timeout=300)
+    assert [(row["model"], row["step"]) for row in read(tmp_path / "run.csv")] == [("dn", "3")]
+    assert (tmp_path / "picture.png").stat().st_size > 0
