@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from triton_deform.problem import SCA, Gradients, Needs, Problem, Tensors
+from triton_deform.problem import SCA, Gradients, Needs, Problem, Tensors, reference_gradient
 
 BORDER = 2  # A sample clamped to two pixels before a map touches only zeros.
 CHUNK_SAMPLES = 2**17  # The temporaries of this many samples stay in a CPU's cache.
@@ -108,8 +108,8 @@ class TorchPlan:
                     level.copy_(inside)
                 grad_table.zero_()
         return tuple(
-            None if grad is None or given is None else _shaped_like(given, grad, broadcast=position == 1)
-            for position, (given, grad) in enumerate(zip(inputs, grads, strict=True))
+            None if grad is None or given is None else finish(given, grad)
+            for given, grad, finish in zip(inputs, grads, (_like, reference_gradient, _like, _like), strict=True)
         )
 
     def _share(self, tensors: Tensors) -> Tensor | None:
@@ -271,7 +271,5 @@ def _softmax(logits: Tensor) -> Tensor:
     return weights.div_(weights.sum(-1, keepdim=True))
 
 
-def _shaped_like(given: Tensor, grad: Tensor, broadcast: bool) -> Tensor:
-    if broadcast:
-        grad = (grad if given.dim() == 5 else grad[:, 0]).sum_to_size(given.shape)
+def _like(given: Tensor, grad: Tensor) -> Tensor:
     return grad.view(given.shape).to(given.dtype)

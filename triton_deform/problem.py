@@ -106,3 +106,9 @@ class Problem:
         return Tensors(
             value, references, tensors.offsets.reshape(*points, 2), tensors.logits.reshape(points), *tensors[4:]
         )
+
+
+def reference_gradient(references: Tensor, canonical: Tensor) -> Tensor:
+    """Sum a gradient with canonical axes over those that the caller's references broadcast."""
+    grad = canonical if references.dim() == 5 else canonical[:, 0]
+    return grad.sum_to_size(references.shape).to(references.dtype)

@@ -1,0 +1,22 @@
+"""The command line."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from triton_deform.cli import check, tune
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m triton_deform")
+    commands = parser.add_subparsers(required=True, metavar="{check,tune}")
+    commands.add_parser("check", help=check.__doc__, description=check.__doc__).set_defaults(run=check.run)
+    tuner = commands.add_parser("tune", help=tune.__doc__, description=tune.__doc__)
+    tune.add_arguments(tuner)
+    tuner.set_defaults(run=tune.run)
+    arguments = parser.parse_args(argv)
+    return arguments.run(arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The commands of `python -m triton_deform`, one for each file."""

@@ -1,0 +1,89 @@
+"""Run every operator forward and backward, and compare it with fp64 and, on a GPU, with the speed of grid_sample."""
+
+import argparse
+import os
+import platform
+import shutil
+import sysconfig
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+from triton_deform import accuracy, reference, workloads
+from triton_deform.problem import PLAIN, Problem, Tensors
+
+ON_GPU = ("detr-encoder", "tsa-maptr", "sca-tiny")
+ON_CPU = ("levels=6x8+3x4,M=2", "T=2,levels=8x6,M=2", "N=3,Z=2,Q=36,levels=5x8,M=2")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    gpu, backend = torch.cuda.is_available(), "triton" if find_spec("triton") else "torch"
+    if not gpu:
+        os.environ["TRITON_INTERPRET"] = "1"
+    triton_version = __import__("triton").__version__ if backend == "triton" else "not installed"
+    print(f"Python {platform.python_version()}, torch {torch.__version__}, Triton {triton_version}")
+    print(f"Device: {torch.cuda.get_device_name() if gpu else 'CPU'}")
+    if backend == "torch":
+        print("Backend: PyTorch. The kernels need Triton, which comes with the GPU builds of torch for Linux.")
+    elif gpu:
+        print("Backend: Triton. A first run also compiles and tunes the kernels.")
+    else:
+        print("Backend: Triton's interpreter, at a small size, because there is no GPU. Your calls will use PyTorch.")
+
+    layers = [workloads.parse(name) for name in (ON_GPU if gpu else ON_CPU)]
+    passed = True
+    for layer in [layers[0].plain(), *layers]:
+        for dtype in (torch.float32, torch.bfloat16):
+            problem = layer.problem(dtype, "cuda" if gpu else "cpu")
+            try:
+                passed &= _check(layer.name, problem, backend, timed=gpu and backend == "triton")
+            except Exception:
+                for remedy in missing_tools() if gpu else ():
+                    print(remedy, flush=True)
+                raise
+    print("All results are right." if passed else "FAILED: some results are wrong. Please report this output.")
+    return 0 if passed else 1
+
+
+def _check(name: str, problem: Problem, backend: str, timed: bool) -> bool:
+    tensors, call = workloads.inputs(problem), accuracy.operator(problem, backend)
+    grad_out = accuracy.smooth_grad_out(problem, tensors)
+    errors = accuracy.errors(problem, tensors, grad_out, accuracy.evaluate(call, tensors, grad_out))
+    wrong = [f"{part} {error.found:.1e} > {error.limit:.1e}" for part, error in errors.items() if not error.ok]
+    output = errors.pop("output").found
+    line = f"{problem.operator:20} {name:27} {str(problem.dtypes[0])[6:]:8} error {output:.0e}"
+    line += f", gradients {max(error.found for error in errors.values()):.0e}"
+    if timed:
+        line += ", {:.1f}× grid_sample forward, {:.1f}× with backward".format(*speed_ups(problem, tensors, call))
+    print(line, f"WRONG: {', '.join(wrong)}" if wrong else "ok", sep="  ", flush=True)
+    return not wrong
+
+
+def speed_ups(problem: Problem, tensors: Tensors, call: accuracy.Operator) -> list[float]:
+    from triton_deform.tuning import search
+
+    def grid_sample(tensors: Tensors) -> torch.Tensor:
+        if problem.operator != PLAIN or problem.shapes is None:
+            return reference.attend(problem, tensors)
+        locations, weights = tensors.offsets.flatten(3, 4), tensors.logits.flatten(3)
+        return reference.sample(tensors.value.float(), problem.shapes, locations, weights, problem.points)
+
+    grad_out = torch.ones_like(call(tensors))
+
+    def time(operator: accuracy.Operator, backward: bool) -> float:
+        needs = (backward, False, backward, backward)
+        return search.gpu_timer(lambda: accuracy.evaluate(operator, tensors, grad_out, needs))
+
+    return [time(grid_sample, backward) / time(call, backward) for backward in (False, True)]
+
+
+def missing_tools() -> list[str]:
+    """Triton builds a small launcher in C the first time that it runs."""
+    remedies = []
+    if not any(shutil.which(compiler) for compiler in (os.environ.get("CC", "gcc"), "clang")):
+        remedies.append("Triton needs a C compiler. Install one (apt install gcc), or name it in CC.")
+    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+        version = sysconfig.get_python_version()
+        remedies.append(f"Triton needs Python's headers. Install them (apt install python{version}-dev).")
+    return remedies

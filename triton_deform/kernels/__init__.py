@@ -1,0 +1,1 @@
+"""Triton kernels and their launchers. Only `config` can be imported without Triton."""

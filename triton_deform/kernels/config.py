@@ -1,0 +1,64 @@
+"""How a kernel divides its work. A config changes speed and the order of sums, never what is computed."""
+
+import math
+from dataclasses import dataclass, fields
+
+from triton_deform.problem import SCA, Problem
+
+ALGORITHMS = ("direct", "binned")
+_LARGEST = {"queries": 1024, "heads": 16, "warps": 16, "chunks": 4, "split": 8, "band": 64, "block": 64}
+
+
+@dataclass(frozen=True)
+class Config:
+    """Every number is a power of two. One that a call cannot use is lowered to the nearest that it can."""
+
+    queries: int = 32  # for each program
+    heads: int = 1  # for each program
+    warps: int = 8
+    chunks: int = 1  # 16-byte pieces of a row that one thread handles: more of them share its coordinate arithmetic
+    split: int = 1  # forward only: groups of threads that share a query's points, to fill the GPU with a small call
+    band: int = 1  # where queries are pixels, a program takes a patch of this height instead of a strip
+    algorithm: str = "direct"  # backward only: how the value gradient is summed
+    block: int = 32  # binned only: samples in one matrix product
+
+    def __post_init__(self) -> None:
+        if self.algorithm not in ALGORITHMS:
+            raise ValueError(f"algorithm must be 'direct' or 'binned', got {self.algorithm!r}")
+        for name, largest in _LARGEST.items():
+            number = getattr(self, name)
+            if type(number) is not int or not 1 <= number <= largest or number & (number - 1):
+                raise ValueError(f"{name} must be a power of two from 1 to {largest}, got {number!r}")
+
+    def __str__(self) -> str:
+        return " ".join(f"{field.name}={getattr(self, field.name)}" for field in fields(self))
+
+
+def power_of_two(number: int) -> int:
+    """The least power of two that is not below `number`."""
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def vector_width(problem: Problem, atomics: bool = False) -> int:
+    """Channels in one thread's widest access. Atomics are on the wider type of the sums."""
+    return math.gcd(problem.channels, 16 // (problem.compute_dtype if atomics else problem.dtypes[0]).itemsize)
+
+
+def row_pieces(problem: Problem, vector: int) -> int:
+    """The vectors of a row that are handled side by side. A longer row takes several passes."""
+    return min(32, power_of_two(problem.channels // vector))
+
+
+def group_size(problem: Problem) -> int:
+    """Points that are loaded together. They lie on one level."""
+    return math.gcd(4, *problem.points)
+
+
+def query_grid(problem: Problem) -> tuple[int, ...] | None:
+    """The (H, W) that the queries form, () if they are the maps' own pixels, or None if they form no grid."""
+    side = math.isqrt(problem.queries)
+    if problem.grid:
+        return problem.grid
+    if problem.operator == SCA:
+        return (side, side) if side * side == problem.queries else None
+    return () if problem.queries == problem.pixels else None

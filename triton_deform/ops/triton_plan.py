@@ -1,0 +1,57 @@
+"""The Triton backend for one signature."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triton_deform.kernels import launch
+from triton_deform.kernels.arguments import Layout, must_copy
+from triton_deform.kernels.passes import build
+from triton_deform.problem import Gradients, Needs, Problem, Tensors
+from triton_deform.tuning import selection
+
+
+class TritonPlan:
+    def __init__(self, problem: Problem, tensors: Tensors) -> None:
+        if not launch.runs_on(problem.device):
+            raise ValueError(
+                f"backend='triton' needs tensors on a GPU, got {problem.device}. To run the kernels on a CPU, "
+                "slowly, set TRITON_INTERPRET=1 before Triton is imported."
+            )
+        self.problem = problem
+        self.copies = must_copy(tensors) if any(must_copy(tensors)) else ()
+        self.layout = Layout(problem, self._dense(tensors))
+        self.gpu = problem.device.index if problem.device.type == "cuda" else None
+        self.passes: dict[tuple[Needs, bool], tuple[int, Callable[..., Any]]] = {}
+
+    def forward(self, tensors: Tensors) -> Tensor:
+        return self._run((), tensors)
+
+    def backward(self, tensors: Tensors, grad_out: Tensor, needs: Needs) -> Gradients:
+        return self._run(needs, tensors, grad_out)
+
+    def _dense(self, tensors: Tensors) -> Tensors:
+        pairs = zip(tensors, self.copies, strict=False)
+        return (
+            Tensors._make(t.contiguous() if copy and t is not None else t for t, copy in pairs)
+            if self.copies
+            else tensors
+        )
+
+    def _run(self, needs: Needs, tensors: Tensors, *grad_out: Tensor) -> Any:
+        if self.gpu is not None and self.gpu != torch.cuda.current_device():
+            with torch.cuda.device(self.gpu):  # Triton launches on the current device, not the tensors'.
+                return self._run(needs, tensors, *grad_out)
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        known = self.passes.get((needs, deterministic))
+        if known is not None and known[0] == selection.generation:
+            run = known[1]
+        else:
+            generation = selection.generation
+            config, lasting = selection.choose(self.problem, tensors, needs, deterministic)
+            run = build(self.layout, config, needs, deterministic)
+            if lasting:
+                self.passes[needs, deterministic] = generation, run
+        return run(self._dense(tensors) if self.copies else tensors, *grad_out)
