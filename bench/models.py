@@ -47,9 +47,9 @@ def targets(name: str, pixels: Tensor) -> dict[str, Any]:
     return {"labels": [{"class_labels": c, "boxes": pixels.new_empty(OBJECTS, 4).uniform_(0.2, 0.6)} for c in classes]}
 
 
-def layer_calls(model: nn.Module, layers: list[str], pixels: Tensor) -> list[tuple[str, Any, Any]]:
-    """What an inference passes to each of these layers."""
-    calls: list[tuple[str, Any, Any]] = []
+def layer_calls(model: nn.Module, layers: list[str], pixels: Tensor) -> list[Any]:
+    """The (name, args, kwargs) of each call that an inference makes to these layers."""
+    calls: list[Any] = []
     names = {model.get_submodule(name): name for name in layers}
     hooks = [
         layer.register_forward_pre_hook(lambda layer, *given: calls.append((names[layer], *given)), with_kwargs=True)

@@ -91,7 +91,8 @@ def ms_deform_attn_backward(
     tensors = Tensors(value, None, sampling_locations, attention_weights, None, shapes, starts)
     axes = list(zip(("B", "Q", "M·D"), describe(tensors, _OPTIONS).output_shape, strict=True))
     expect("grad_output", grad_output, axes, (value.dtype,), value.device)
-    return backward_op(grad_output, [True, False, True, True], *tensors, *_OPTIONS)
+    grad_value, _, *grad_points = backward_op(grad_output, [True, False, True, True], *tensors, *_OPTIONS)
+    return [grad_value, *grad_points]
 
 
 @torch.no_grad()

@@ -83,11 +83,11 @@ MODELS = {
 }
 
 
-def build(name):
+def build(name, **changes):
     model_type = name.partition("+")[0]
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip(f"this release of transformers has no {name}")
-    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(MODELS[name]))
+    config = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(MODELS[name] | changes))
     if name == "omdet-turbo":
         model = transformers.OmDetTurboForObjectDetection(config)
     elif name == "deformable_detr+boxes":
@@ -99,6 +99,8 @@ def build(name):
     for module in model.modules():  # Many start at zero, which would hide a wrong use of them.
         if isinstance(module, (nn.Linear, nn.Conv2d)):
             module.reset_parameters()
+        if isinstance(module, nn.Conv2d):  # With the default gain the image would fade to constant maps.
+            nn.init.kaiming_normal_(module.weight)
     return model.eval()
 
 
@@ -161,6 +163,16 @@ def test_a_checkpoints_point_scales_are_used(name):
     torch.testing.assert_close(model(**arguments).last_hidden_state, host(**arguments).last_hidden_state)
 
 
+@pytest.mark.parametrize("name", ["deformable_detr", "rt_detr_v2", "d_fine"])
+def test_dtypes_under_autocast_are_kept(name):
+    host, arguments = build(name), inputs(name)
+    model = copy.deepcopy(host)
+    patch(model)
+    with torch.autocast("cpu"):
+        actual, expected = ([output.dtype for output in results(each, arguments)[0]] for each in (model, host))
+    assert actual == expected
+
+
 def test_a_hooked_sampler_is_switched_alone():
     model, arguments = build("rt_detr"), inputs("rt_detr")
     model.decoder.layers[0].encoder_attn.attn.register_forward_hook(lambda module, inputs, output: 2 * output)
@@ -182,11 +194,12 @@ class Hidden(nn.Module):
 
 def test_a_patched_model_pickles_and_exports_to_onnx(tmp_path):
     pytest.importorskip("onnxscript")
-    host = Hidden(build("deformable_detr")).eval()
+    backbone = RESNET | {"out_features": STAGES[:2], "hidden_sizes": [8, 8], "depths": [1, 1]}
+    host = Hidden(build("deformable_detr", decoder_layers=1, num_feature_levels=2, backbone_config=backbone)).eval()
     model = copy.deepcopy(host)
     patch(model)
     model, pixels = pickle.loads(pickle.dumps(model)), torch.randn(3, 3, 64, 64)
-    assert record_operators(lambda: model(pixels))[1] == [FUSED] * 3
+    assert record_operators(lambda: model(pixels))[1] == [FUSED] * 2
     dynamic = ({0: torch.export.Dim.DYNAMIC},)
     torch.onnx.export(model, (torch.randn(2, 3, 64, 64),), tmp_path / "model.onnx", dynamic_shapes=dynamic)
     torch.testing.assert_close(onnx_runner(tmp_path / "model.onnx")({"pixels": pixels}), host(pixels))

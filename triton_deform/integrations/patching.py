@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
 from triton_deform.integrations.kinds import Unsupported
@@ -84,18 +85,16 @@ def _deformable_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     for name, layer in model.named_modules():
-        parts = [layer, layer._modules.get("deformable_attention")]
-        named = any(_NAME.search(base.__name__) for base in type(layer).__mro__)
-        if (
-            named
-            or isinstance(layer, Switched)
-            or any(p is not None and "sampling_offsets" in p._modules for p in parts)
-        ):
+        inner = dict(layer.named_children()).get("deformable_attention", layer)
+        samples = any("sampling_offsets" in dict(part.named_children()) for part in (layer, inner))
+        if samples or any(_NAME.search(base.__name__) for base in type(layer).__mro__):
             yield name, layer
 
 
 def _new_class(layer: nn.Module) -> type[nn.Module]:
-    host = type(layer)
+    host: Any = type(layer)
+    if isinstance(layer, torch.jit.ScriptModule):
+        raise Unsupported("it is TorchScript: patch before scripting or tracing")
     if "forward" in vars(layer):
         raise Unsupported("its forward was replaced on the instance, for example by device hooks: patch before that")
     reasons = []

@@ -101,8 +101,8 @@ def _linear(name: str, projection: nn.Module) -> nn.Linear:
     sized: list[Any] = [module for module in projection.modules() if hasattr(module, "out_features")]
     if not sized:
         raise Unsupported(f"its `{name}` is not a linear layer")
-    last = sized[0] if sized[0] is projection else sized[-1]
-    linear = nn.Linear(sized[0].in_features, last.out_features, dtype=torch.float64)
+    first, last = sized[0], sized[0 if hasattr(projection, "out_features") else -1]
+    linear = nn.Linear(first.in_features, last.out_features, dtype=torch.float64)
     if name == "sampling_offsets":
         with torch.no_grad():
             linear.bias[::5] *= 10 * linear.in_features**0.5  # Some points go far, as trained ones do.
@@ -119,8 +119,8 @@ def _results(forward: Callable[..., Any], twin: nn.Module, call: Call) -> dict[s
     returned = forward(twin, **(call | inputs))
     outputs = returned if isinstance(returned, tuple) else (returned,)
     sources = inputs | dict(twin.named_parameters())
-    loss = sum((output * torch.arange(output.numel()).view(output.shape).cos()).sum() for output in outputs)
-    grads = torch.autograd.grad(loss, list(sources.values()), materialize_grads=True)
+    cotangents = [torch.arange(output.numel()).view(output.shape).cos().to(output) for output in outputs]
+    grads = torch.autograd.grad(outputs, list(sources.values()), cotangents, materialize_grads=True)
     labels = [f"output {index}" for index in range(len(outputs))] if returned is outputs else ["output"]
     labels += [f"gradient of {name}" for name in sources]
     return dict(zip(labels, (*outputs, *grads), strict=True))

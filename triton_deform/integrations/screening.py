@@ -48,7 +48,7 @@ def screen(layer: nn.Module) -> list[Any]:
         if _belongs_to(function, "triton_deform"):
             continue
         code = function.__code__
-        scope = function.__globals__ | inspect.getclosurevars(function).nonlocals
+        scope = {**function.__globals__, **inspect.getclosurevars(function).nonlocals}
         keywords = inspect.getargs(code).varkw
         _check_numbers(code, (function.__defaults__, *(function.__kwdefaults__ or {}).values()))
         for step in _steps(code):

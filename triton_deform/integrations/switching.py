@@ -21,21 +21,20 @@ Forward = Callable[..., Any]
 class Switched:
     """The mark of a switched layer."""
 
-    _triton_deform: tuple[type[nn.Module], str]  # the host's class and the kind's name
+    _triton_deform: tuple[Any, str]  # the host's class and the kind's name
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Pickle finds classes by name, and this one is made at run time.
-        _, _, *state = super().__reduce_ex__(2)
-        return (restore, self._triton_deform, *state)
+        return (restore, self._triton_deform, *super().__reduce_ex__(2)[2:])
 
 
-def restore(host: type[nn.Module], kind: str) -> nn.Module:
+def restore(host: Any, kind: str) -> nn.Module:
     """An empty switched layer. Saved models name this function."""
     return object.__new__(switched_class(host, kind))
 
 
 @functools.cache
-def switched_class(host: type[nn.Module], kind: str) -> type[nn.Module]:
+def switched_class(host: Any, kind: str) -> type[nn.Module]:
     forward = _decorated_like(host.forward, replacement(inspect.unwrap(host.forward), KINDS[kind]))
     # Wrapping policies and device maps match layers by their class's name.
     return type(host.__name__, (Switched, host), {"forward": forward, "_triton_deform": (host, kind)})

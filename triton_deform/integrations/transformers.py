@@ -111,7 +111,10 @@ def _d_fine(
         value = value.masked_fill(~attention_mask[..., None], 0)
     inputs = hidden_states, value, reference_points, spatial_shapes_list
     settings = layer.num_points_list, layer.num_points_scale, layer.decoder_method
-    return _sample_boxes(layer, *inputs, None, *settings, fused=fused)
+    sampled, weights = _sample_boxes(layer, *inputs, None, *settings, fused=fused)
+    # No projection follows, so the dtype shows: autocast runs the host's `grid_sample` in fp32.
+    widened = layer.decoder_method == "default" and torch.is_autocast_enabled(value.device.type)
+    return sampled.to(torch.promote_types(sampled.dtype, torch.float32 if widened else weights.dtype)), weights
 
 
 def _sampler(
