@@ -23,3 +23,16 @@ def _isolated(tmp_path, monkeypatch):
     """No test reads or writes the user's tuning results, or depends on another's random numbers."""
     monkeypatch.setenv("TRITON_DEFORM_CACHE_DIR", str(tmp_path / "tuning"))
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))

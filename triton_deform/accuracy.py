@@ -62,7 +62,7 @@ def smooth_grad_out(problem: Problem, tensors: Tensors) -> Tensor:
     for view in range(problem.views):
         locations = offsets[:, :, :, view % problem.frames].detach().double()
         if references is not None:
-            locations = reference._locate(problem, references[:, view].detach().double(), locations)
+            locations = reference.locate(problem, references[:, view].detach().double(), locations)
         pixels = locations * locations.new_tensor(sides) - 0.5
         on_edge = ((pixels - pixels.round()).abs() < 1e-3) & (locations.abs() < 2)
         grad[on_edge.flatten(3).any(3)] = 0

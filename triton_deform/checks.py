@@ -61,7 +61,7 @@ def _label(axis: Axis) -> str:
     return "=".join(part for part in (label, allowed) if part)
 
 
-def integers(name: str, items: Any) -> tuple[int, ...]:
+def integers(name: str, items: Any) -> tuple[Any, ...]:
     """Read a list of whole numbers, leaving symbolic ones symbolic."""
     try:
         return tuple([item if isinstance(item, (int, torch.SymInt)) else index(item) for item in items])

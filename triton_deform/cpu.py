@@ -209,7 +209,7 @@ class TorchPlan:
     def _dots(self, table: Tensor, grad: Tensor, samples: _Samples) -> list[Tensor]:
         """`grad · corner` for each corner, by ATen's gathered dot product, which stores no gathered row."""
         bags = torch.arange(len(grad), dtype=self.index_dtype, device=grad.device)
-        firsts, owners = bags * self.problem.samples, bags[:, None].expand(-1, self.problem.samples).flatten()
+        firsts, owners = bags * self.problem.samples, bags[:, None].repeat(1, self.problem.samples).view(-1)
         dot = torch.ops.aten._embedding_bag_per_sample_weights_backward
         return [dot(grad, table, cell.flatten(), firsts, owners, 0).view_as(cell) for cell in self._corners(samples)]
 

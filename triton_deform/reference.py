@@ -24,7 +24,7 @@ def attend(problem: Problem, tensors: Tensors, dtype: torch.dtype | None = None)
             weights = torch.where(seen, weights, 0)
         if references is not None:
             weights = weights.softmax(-1)
-            locations = _locate(problem, references[:, view].to(dtype), locations)
+            locations = locate(problem, references[:, view].to(dtype), locations)
         if visible is not None:
             locations = torch.where(seen[..., None], locations, -2)
         if not problem.discrete:
@@ -72,7 +72,7 @@ def _nearest(coordinate: Tensor, size: int) -> Tensor:
     return torch.where(pixel > 0, pixel, 0).clamp(max=size - 1).long()
 
 
-def _locate(problem: Problem, references: Tensor, offsets: Tensor) -> Tensor:
+def locate(problem: Problem, references: Tensor, offsets: Tensor) -> Tensor:
     """Locations (B, Q, M, ΣP, 2) from references (B, Q, L or Z, 2 or 4) and offsets (B, Q, M, ΣP, 2)."""
     assert problem.shapes is not None
     located = []

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from triton_deform.problem import FUSED, OPERATORS, PLAIN, SCA, TSA, Problem, Shapes, Tensors
+from triton_deform.problem import FUSED, PLAIN, SCA, TSA, Problem, Shapes, Tensors
 
 Pattern = Literal["local", "uniform"]
 NOISE = 2.0  # pixels, around the initial offsets
@@ -83,7 +83,8 @@ WORKLOADS = {
 }
 SYNTAX = (
     "a name, or sizes such as B=2,Q=900,M=8,D=32,levels=100x167+50x84,P=4. Only levels is required; Q defaults to the "
-    "number of pixels. P=3+6 gives each level its own count, T=2 makes it TSA, N=6,Z=4 makes it SCA, and box=1 uses boxes"
+    "number of pixels. P=3+6 gives each level its own count, T=2 makes it TSA, N=6,Z=4 makes it SCA, and box=1 uses "
+    "boxes"
 )
 
 
@@ -138,7 +139,7 @@ def inputs(problem: Problem, pattern: Pattern = "local", seed: int = 0) -> Tenso
     "local" is what a model gives: a reference grid or a camera rig, the initial offsets, and noise. "uniform"
     scatters every sample over its whole map.
     """
-    assert problem.shapes is not None and problem.operator in OPERATORS
+    assert problem.shapes is not None
     generator = torch.Generator(problem.device).manual_seed(seed)
     like: dict[str, Any] = {"dtype": problem.compute_dtype, "device": problem.device}
     batch, views, queries, levels = problem.batch, problem.views, problem.queries, len(problem.points)
@@ -153,7 +154,7 @@ def inputs(problem: Problem, pattern: Pattern = "local", seed: int = 0) -> Tenso
     else:
         if queries == problem.pixels or problem.grid:
             grids = problem.shapes if queries == problem.pixels else (problem.grid,)
-            centres = torch.cat([_centres(*grid, problem.device) for grid in grids]).to(**like)
+            centres = torch.cat([_centres(grid, problem.device) for grid in grids]).to(**like)
         else:
             centres = draw(batch, 1, queries, 2, uniform=True)
         centres = centres + 0.01 * draw(batch, views, 1, 2) * (problem.operator == TSA)  # the ego shift
@@ -211,16 +212,16 @@ def arguments(problem: Problem, tensors: Tensors) -> tuple[tuple[Any, ...], dict
     return tuple(item for item in given if item is not None), options
 
 
-def _centres(height: int, width: int, device: torch.device) -> Tensor:
+def _centres(grid: tuple[int, ...], device: torch.device) -> Tensor:
     """The (x, y) of each pixel's centre, (H·W, 2)."""
-    y, x = ((torch.arange(side, device=device) + 0.5) / side for side in (height, width))
+    y, x = ((torch.arange(side, device=device) + 0.5) / side for side in grid)
     return torch.stack(torch.meshgrid(x, y, indexing="xy"), -1).flatten(0, 1)
 
 
 def _camera_rig(problem: Problem) -> tuple[Tensor, Tensor]:
     """Pillars on a 102 m grid, seen by a ring of cameras that overlap by a tenth: (N, Q, Z, 2) and (N, Q)."""
     side, device = math.isqrt(problem.queries - 1) + 1, problem.device
-    ground = (_centres(*(problem.grid or (side, side)), device)[: problem.queries] - 0.5) * 102.4
+    ground = (_centres(problem.grid or (side, side), device)[: problem.queries] - 0.5) * 102.4
     heights = (torch.arange(problem.anchors, device=device) + 0.5) / problem.anchors * 8 - 5
     yaw = torch.arange(problem.views, device=device)[:, None] * (2 * math.pi / problem.views)
     depth = (ground[:, 0] * yaw.cos() + ground[:, 1] * yaw.sin())[..., None]

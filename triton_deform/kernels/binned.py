@@ -34,7 +34,8 @@ from triton_deform.problem import SCA, Tensors
 
 CELLS = tl.constexpr(7)
 CARRY = tl.constexpr(4)  # The deterministic phases: this one, then the colours 0 to 3.
-PIECE = 1024  # samples for each program
+BIN_THREADS = 128  # rows for each program of `bin_kernel`
+PIECE = 1024  # samples for each program of `tile_kernel`
 SORT_SAMPLES = 2**22  # The most that are sorted at once. Each takes about 46 bytes of scratch memory.
 CAMERAS_BINNED = 1.25  # for each query, on average. Any more go to direct atomics, except in deterministic mode.
 
@@ -265,7 +266,7 @@ class BinnedScatter:
         self.record_type = torch.int64 if problem.compute_dtype == torch.float64 else torch.int32
         self.sizes = BinSizes(*map(pack, (self.rows, all_rows, planes, tiles)))
 
-        spec = layout.spec(Config())._replace(threads=128)
+        spec = layout.spec(Config())._replace(threads=BIN_THREADS)
         channels = min(max(power_of_two(problem.channels), 16), 64)
         tile_spec = BinSpec(
             PIECE, max(config.block, 16), channels, dot_precision(problem.dtypes[0]), torch.iinfo(self.key_type).max

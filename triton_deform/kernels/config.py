@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, fields
 
-from triton_deform.problem import SCA, Problem
+from triton_deform.problem import MAX_SIDE, SCA, Problem
 
 ALGORITHMS = ("direct", "binned")
 _LARGEST = {"queries": 1024, "heads": 16, "warps": 16, "chunks": 4, "split": 8, "band": 64, "block": 64}
@@ -58,7 +58,7 @@ def query_grid(problem: Problem) -> tuple[int, ...] | None:
     """The (H, W) that the queries form, () if they are the maps' own pixels, or None if they form no grid."""
     side = math.isqrt(problem.queries)
     if problem.grid:
-        return problem.grid
+        return problem.grid if problem.grid[1] <= MAX_SIDE else None
     if problem.operator == SCA:
         return (side, side) if side * side == problem.queries else None
     return () if problem.queries == problem.pixels else None

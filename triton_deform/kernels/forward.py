@@ -19,7 +19,7 @@ from triton_deform.kernels.locations import (
     to_pixels,
     weight_of,
 )
-from triton_deform.kernels.threads import chunk_channels, in_row, load_run, place, repeated
+from triton_deform.kernels.threads import chunk_channels, in_row, load_run, narrow, place, repeated
 from triton_deform.problem import Tensors
 
 
@@ -76,7 +76,7 @@ def forward_kernel(
             total = tl.where((seen != 0)[:, None], total, 0)
         if C.split > 1:
             total = _sum_parts(total, C)
-        total = tl.where(levels.valid, total, float("nan"))
+        total = narrow(tl.where(levels.valid, total, float("nan")), out.dtype.element_ty)
         tl.store(out + at[:, None] + channels, total, in_row(live & (part == 0), channels, C))
 
 

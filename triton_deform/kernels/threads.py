@@ -1,8 +1,8 @@
 """Which thread does what.
 
 A tensor of shape [threads] holds one scalar for each thread, and a tuple of chunks [threads, vector] holds each
-thread's part of a row. Every access is at most 16 bytes along its last axis, so Triton gives them all one layout. Scalars and rows
-then meet in registers, with no shared memory and no barrier.
+thread's part of a row. Every access is at most 16 bytes along its last axis, so Triton gives them all one layout.
+Scalars and rows then meet in registers, with no shared memory and no barrier.
 """
 
 import triton
@@ -10,6 +10,8 @@ import triton.language as tl
 
 from triton_deform.kernels.arguments import Sizes
 from triton_deform.kernels.levels import Levels, level_at
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
@@ -75,6 +77,15 @@ def widen(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    if DTYPE == tl.bfloat16:
+        x = x.to(tl.float32)
+        if INTERPRETED:  # The interpreter cuts bits off where a GPU rounds.
+            x = tl.where(x == x, (x.to(tl.int32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True), x)
+    return x.to(DTYPE)
+
+
+@triton.jit
 def sum_lanes(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
     """Give every lane of a row the sum over those lanes, by shuffles."""
     total = tl.sum(tl.reshape(x, (C.threads // C.lanes, C.lanes)), 1, keep_dims=True)
@@ -105,7 +116,8 @@ def store_run(pointers: tl.tensor, run: tl.tuple, mask: tl.tensor) -> None:
     """The reverse of `load_run`."""
     WIDTH: tl.constexpr = min(len(run), 128 // pointers.dtype.element_ty.primitive_bitwidth)
     for first in tl.static_range(0, len(run), WIDTH):
-        tl.store(pointers[:, None] + first + tl.arange(0, WIDTH)[None, :], _stack(run, first, WIDTH), mask[:, None])
+        part = narrow(_stack(run, first, WIDTH), pointers.dtype.element_ty)
+        tl.store(pointers[:, None] + first + tl.arange(0, WIDTH)[None, :], part, mask[:, None])
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from triton_deform.checks import describe
 from triton_deform.ops.library import forward_op, unpack
 from triton_deform.ops.plans import with_shapes
 from triton_deform.problem import Problem, Tensors
-from triton_deform.reference import _locate
+from triton_deform.reference import locate
 
 
 class Points(NamedTuple):
@@ -51,7 +51,7 @@ class Call:
         references = torch.empty(0, 2)
         if tensors.references is not None:
             references = tensors.references[sample, view, query].cpu().float()
-            locations = _locate(problem, references[None, None], locations[None, None])[0, 0]
+            locations = locate(problem, references[None, None], locations[None, None])[0, 0]
             weights = weights.softmax(-1)
         elif self.given_references is not None:
             references = self.given_references[sample, query].cpu().float()

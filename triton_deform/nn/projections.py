@@ -43,7 +43,7 @@ class Projections(nn.Module):
         value = self.value_proj(value)
         if padding is not None:
             value = value.masked_fill(padding[..., None], 0)
-        return value.unflatten(-1, (self._point_axes[0], value.shape[-1] // self._point_axes[0]))
+        return value.view(*value.shape[:-1], self._point_axes[0], value.shape[-1] // self._point_axes[0])
 
     def project_query(self, query: Tensor, frame_axis: bool = False) -> tuple[Tensor, Tensor]:
         """(B, Q, C) to offsets (B, Q, M, [T,] L, P, 2) and logits (B, Q, M, [T,] L, P)."""

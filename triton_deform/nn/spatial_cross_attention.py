@@ -72,7 +72,7 @@ class SpatialCrossAttention(nn.Module):
         if residual is not None:
             expect("residual", residual, [batch, queries, width], device=device)
         if query_pos is not None:
-            check_features("query_pos", query_pos, [(*batch, 1), queries, width], inner.sampling_offsets)
+            expect("query_pos", query_pos, [(*batch, 1), queries, width], device=device)
         if key_padding_mask is not None:
             expect("key_padding_mask", key_padding_mask, [cameras, ("S", value.shape[1]), batch], MASKS, device)
         axes = [cameras, batch, queries]

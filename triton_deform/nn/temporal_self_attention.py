@@ -72,16 +72,19 @@ class TemporalSelfAttention(Projections):
         def batch_first(tensor: Tensor) -> Tensor:
             return tensor if self.batch_first else tensor.transpose(0, 1)
 
+        def by_frame(tensor: Tensor) -> Tensor:
+            return tensor.view(batch, frames, *tensor.shape[1:])
+
         check_features("query", query, axes(("B",), ("Q",)), self.sampling_offsets)
         batch, queries, _ = batch_first(query).shape
         device, rows, length = query.device, ("B·T", batch * frames), ("Q", queries)
         if identity is not None:
             expect("identity", identity, axes(("B", batch), length), device=device)
         if query_pos is not None:
-            check_features("query_pos", query_pos, axes(("B", batch, 1), length), self.sampling_offsets)
+            expect("query_pos", query_pos, axes(("B", batch, 1), length), device=device)
         if key_padding_mask is not None:
             expect("key_padding_mask", key_padding_mask, [(*rows, 1), length], MASKS, device)
-            key_padding_mask = key_padding_mask.expand(batch * frames, -1).unflatten(0, (batch, frames))
+            key_padding_mask = by_frame(key_padding_mask.expand(batch * frames, -1))
         reference_axes = [rows, length, ("L", self.num_levels, 1), ("", 2, 4)]
         reference_points = expect("reference_points", reference_points, reference_axes, device=device)
         self.check_levels("spatial_shapes", spatial_shapes)
@@ -91,14 +94,14 @@ class TemporalSelfAttention(Projections):
             queue = batch_first(query)[:, None]  # projected once, sampled T times
         else:
             check_features("value", value, axes(rows, length), self.value_proj)
-            queue = batch_first(value).unflatten(0, (batch, frames))
+            queue = by_frame(batch_first(value))
         history = queue.expand(-1, frames, -1, -1).unbind(1)[:-1]
         current = batch_first(query if query_pos is None else query + query_pos)
         offsets, logits = self.project_query(torch.cat([*history, current], -1), frame_axis=True)
         sampled = temporal_self_attn(
             self.project_value(queue, key_padding_mask).expand(-1, frames, -1, -1, -1),
             spatial_shapes,
-            reference_points.unflatten(0, (batch, frames)),
+            by_frame(reference_points),
             offsets,
             logits,
             level_start_index=level_start_index,

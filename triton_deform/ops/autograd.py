@@ -1,6 +1,7 @@
 """Gradients, and the route that a call takes: straight to its plan, through autograd, or to a tracer."""
 
 import inspect
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
@@ -17,19 +18,28 @@ _ORDINARY = frozenset({Tensor, torch.nn.Parameter, type(None)})
 _NO_FORWARD_AD = "triton_deform has no forward-mode derivative. Use reverse mode: backward, torch.func.grad or jacrev."
 
 
+@dataclass(slots=True)
+class _Held:
+    """Options as one argument, which `torch.func` would take apart if it were a tuple."""
+
+    options: Options
+
+
 def attend(tensors: Tensors, options: Options) -> Tensor:
     if forward_ad._current_level >= 0 and any(_has_tangent(tensor) for tensor in tensors[:4]):
         raise NotImplementedError(_NO_FORWARD_AD)
     if torch.compiler.is_compiling() or torch._C._is_tracing():
         return trace(tensors, options)
     if torch._C._are_functorch_transforms_active() or (
-        torch.is_grad_enabled() and any([getattr(tensor, "requires_grad", False) for tensor in tensors[:4]])
+        torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors[:4])
     ):
-        return DeformableAttention.apply(*tensors, options)
+        return DeformableAttention.apply(*tensors, _Held(options))
     return _forward(tensors, options)
 
 
 def _has_tangent(tensor: Tensor | None) -> bool:
+    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        return False  # The transform will call `jvp`.
     return isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None
 
 
@@ -54,23 +64,25 @@ def _forward(tensors: Tensors, options: Options) -> Tensor:
 def _backward(tensors: Tensors, options: Options, grad_out: Tensor, needs: Needs) -> Gradients:
     if _unobserved((*tensors, grad_out)) and not torch._C._functorch.is_legacy_batchedtensor(grad_out):
         return plan_for(tensors, options).backward(tensors, grad_out, needs)
-    grads = iter(backward_op(grad_out, needs, *tensors, *options))
-    return tuple(next(grads) if need else None for need in needs)
+    grads = backward_op(grad_out, needs, *tensors, *options)
+    return tuple(grad if need else None for grad, need in zip(grads, needs, strict=True))
 
 
 class DeformableAttention(torch.autograd.Function):
-    """All four operators. It takes the fields of `Tensors`, then `Options`, and saves only its inputs."""
+    """All four operators. It takes the fields of `Tensors`, then the options, and saves only its inputs."""
 
     generate_vmap_rule = True
 
     @staticmethod
     def forward(*inputs: Any) -> Tensor:
-        return _forward(Tensors._make(inputs[:7]), inputs[7])
+        return _forward(Tensors._make(inputs[:7]), inputs[7].options)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         ctx.save_for_backward(*inputs[:7])
-        ctx.options = inputs[7]
+        ctx.held = inputs[7]
+        if forward_ad._current_level >= 0:
+            ctx.save_for_forward(*inputs[:7])  # Without it, vmap fails before `jvp` can say why.
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> Gradients:
@@ -78,9 +90,9 @@ class DeformableAttention(torch.autograd.Function):
         if forward_ad._current_level >= 0 and _has_tangent(grad_out):
             raise NotImplementedError(_NO_FORWARD_AD)
         if torch.is_grad_enabled():
-            grads = DeformableAttentionBackward.apply(*saved, ctx.options, grad_out, needs)
+            grads = DeformableAttentionBackward.apply(*saved, ctx.held, grad_out, needs)
         else:
-            grads = _backward(Tensors._make(saved), ctx.options, grad_out, needs)
+            grads = _backward(Tensors._make(saved), ctx.held.options, grad_out, needs)
         return grads + (None,) * (len(ctx.needs_input_grad) - 4)
 
     @staticmethod
@@ -95,7 +107,7 @@ class DeformableAttentionBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(*inputs: Any) -> Gradients:
-        return _backward(Tensors._make(inputs[:7]), *inputs[7:])
+        return _backward(Tensors._make(inputs[:7]), inputs[7].options, *inputs[8:])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -105,10 +117,12 @@ class DeformableAttentionBackward(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> NoReturn:
         raise NotImplementedError("triton_deform has no second derivative: its gradients cannot be differentiated.")
 
+    jvp = backward
+
 
 def _setup_operator(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     tensors, options = unpack(inputs)
-    DeformableAttention.setup_context(ctx, (*tensors, options), output)
+    DeformableAttention.setup_context(ctx, (*tensors, _Held(options)), output)
 
 
 # `apply` inspects the signature on every call. A stored one halves its host time.

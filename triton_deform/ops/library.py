@@ -16,9 +16,10 @@ _ARGUMENTS = (
 )
 _library = torch.library.Library("triton_deform", "DEF")
 _library.define(f"attend({_ARGUMENTS}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-# It returns only the gradients that `needs` asks for.
+# A gradient that `needs` does not ask for comes back as an empty tensor.
 _library.define(
-    f"attend_backward(Tensor grad_out, bool[] needs, {_ARGUMENTS}) -> Tensor[]", tags=(torch.Tag.pt2_compliant_tag,)
+    f"attend_backward(Tensor grad_out, bool[] needs, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    tags=(torch.Tag.pt2_compliant_tag,),
 )
 forward_op = torch.ops.triton_deform.attend.default
 backward_op = torch.ops.triton_deform.attend_backward.default
@@ -35,9 +36,10 @@ def _forward(*arguments: Any) -> Tensor:
     return plan_for(tensors, options).forward(tensors)
 
 
-def _backward(grad_out: Tensor, needs: list[bool], *arguments: Any) -> list[Tensor]:
+def _backward(grad_out: Tensor, needs: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
     tensors, options = unpack(arguments)
-    return [grad for grad in plan_for(tensors, options).backward(tensors, grad_out, tuple(needs)) if grad is not None]
+    grads = plan_for(tensors, options).backward(tensors, grad_out, tuple(needs))
+    return tuple(grad_out.new_empty(0) if grad is None else grad for grad in grads)
 
 
 def _fake_forward(*arguments: Any) -> Tensor:
@@ -45,8 +47,9 @@ def _fake_forward(*arguments: Any) -> Tensor:
     return tensors.value.new_empty(describe(tensors, options).output_shape)
 
 
-def _fake_backward(grad_out: Tensor, needs: list[bool], *arguments: Any) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor, need in zip(arguments[:4], needs, strict=True) if need]
+def _fake_backward(grad_out: Tensor, needs: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
+    inputs = zip(arguments[:4], needs, strict=True)
+    return tuple(tensor.new_empty(tensor.shape) if need else grad_out.new_empty(0) for tensor, need in inputs)
 
 
 def _lead(tensor: Tensor, dim: int | None, size: int) -> Tensor:
@@ -72,13 +75,15 @@ def _vmap_forward(info: Any, dims: Sequence[int | None], *arguments: Any) -> tup
 
 def _vmap_backward(
     info: Any, dims: Sequence[int | None], grad_out: Tensor, needs: list[bool], *arguments: Any
-) -> tuple[list[Tensor], list[int]]:
+) -> tuple[tuple[Tensor, ...], tuple[int | None, ...]]:
     size = info.batch_size
     folded, batch = _fold(size, dims[2:], arguments)
     grads = backward_op(_lead(grad_out, dims[0], size).flatten(0, 1), needs, *folded)
-    shapes = [_lead(t, dim, size).shape for t, dim, need in zip(arguments, dims[2:], needs, strict=False) if need]
-    grads = [grad.unflatten(0, (size, batch)).sum_to_size(shape) for grad, shape in zip(grads, shapes, strict=True)]
-    return grads, [0] * len(grads)
+    grads = tuple(
+        grad.unflatten(0, (size, batch)).sum_to_size(_lead(tensor, dim, size).shape) if need else grad
+        for grad, need, tensor, dim in zip(grads, needs, arguments, dims[2:], strict=False)
+    )
+    return grads, tuple(0 if need else None for need in needs)
 
 
 for _name, _real, _fake, _vmap in (

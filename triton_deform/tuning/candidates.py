@@ -65,7 +65,8 @@ def _wishes(problem: Problem, needs: Needs, algorithm: str) -> dict[str, int]:
     atomics = bool(needs) and needs[0] and algorithm == "direct"
     return {
         # A large patch reads each pixel many times from L1. A small call needs many programs instead.
-        "warps": (8 if needs else 16) if large and grid else 4,
+        # Frames and cameras need more registers than 16 warps leave a thread.
+        "warps": (8 if needs or problem.views > 1 else 16) if large and grid else 4,
         # Two chunks halve the coordinate arithmetic, but an atomic should cover a whole cache line.
         "chunks": 2 if large and pieces >= 8 and not atomics else 1,
         "heads": 1 if grid else 4,

@@ -1,4 +1,4 @@
-"""Where a call's config comes from. The settings here hold for the whole process, since autograd has its own threads."""
+"""Where a call's config comes from. Settings hold for the whole process, since autograd has its own threads."""
 
 import logging
 import os
@@ -93,10 +93,8 @@ def _first_use(problem: Problem, needs: Needs) -> Config | None:
 
 
 def describe_result(problem: Problem, needs: Needs, result: "Result") -> str:
-    return (
-        f"[{candidates.key(problem, needs)}]: {result.us:.1f} µs, {result.heuristic_us / result.us:.2f}× the heuristic, "
-        f"best of {result.tried} ({result.config})"
-    )
+    gain = f"{result.heuristic_us / result.us:.2f}× the heuristic"
+    return f"[{candidates.key(problem, needs)}]: {result.us:.1f} µs, {gain}, best of {result.tried} ({result.config})"
 
 
 def tune_pass(
@@ -134,7 +132,7 @@ def _invalidate() -> None:
 
 
 def set_autotune(enabled: bool | None) -> None:
-    """Switch the search on first use on or off. None leaves it to TRITON_DEFORM_AUTOTUNE. Stored results still serve."""
+    """Switch the search on first use on or off. None leaves it to TRITON_DEFORM_AUTOTUNE. Tables still serve."""
     global _autotune
     _autotune = enabled
     _invalidate()

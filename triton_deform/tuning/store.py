@@ -47,7 +47,7 @@ def write(path: Path, gpu: str, key: str, config: Config, **notes: Any) -> bool:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock"), timeout=60):
-            table = {"format": FORMAT, "gpu": gpu, "entries": {}} | _load(path)[0]
+            table: dict[str, Any] = {"format": FORMAT, "gpu": gpu, "entries": {}} | _load(path)[0]
             table["entries"][key] = {"config": asdict(config), **notes}
             draft = path.with_suffix(".tmp")
             with draft.open("w", encoding="utf-8") as file:

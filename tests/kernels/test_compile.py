@@ -1,0 +1,24 @@
+"""The kernels compiled through their real launchers, for GPUs that need not be here."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+@pytest.mark.parametrize(
+    ("job", "target"),
+    [
+        ("variants", "sm_80"),
+        ("variants", "sm_90"),
+        ("variants", "gfx942"),
+        ("machine_code", "sm_90"),
+        ("changing_sizes", "sm_90"),
+    ],
+)
+def test_offline(job, target, pytestconfig):
+    command = [sys.executable, "-m", "tests.kernels.compile_offline", job, target]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, cwd=pytestconfig.rootpath, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]

@@ -1,0 +1,83 @@
+"""Which backend runs, and what importing the package does."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.helpers import OPERATORS, assert_right, make, run, variant
+from triton_deform import cpu
+from triton_deform.ops import plans
+
+
+def python(code, pytestconfig, **environment):
+    command = [sys.executable, "-c", "if True:" + code]
+    done = subprocess.run(
+        command, cwd=pytestconfig.rootpath, env=os.environ | environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_without_triton(pytestconfig):
+    code = """
+        import sys
+        sys.modules["triton"] = None
+        import pytest
+        from tests.helpers import assert_right, variant
+        from triton_deform.ops import plans
+        assert_right(*variant("tsa", device="cpu"), "auto")
+        with pytest.raises(RuntimeError, match="not installed"):
+            assert_right(*variant("tsa"), "triton")
+        with pytest.warns(UserWarning, match="slower PyTorch backend") as warnings:
+            print(plans._auto_has_triton(), plans._auto_has_triton(), len(warnings))
+    """
+    assert python(code, pytestconfig).split() == ["False", "False", "1"]
+
+
+def test_triton_on_a_cpu_needs_the_interpreter(pytestconfig):
+    code = """
+        import sys
+        import triton_deform
+        print(sorted({"triton", "transformers", "scipy", "triton_deform.models"} & set(sys.modules)))
+        import pytest
+        from tests.helpers import run, variant
+        with pytest.raises(ValueError, match="TRITON_INTERPRET=1"):
+            run(*variant("plain", device="cpu"), "triton")
+    """
+    assert python(code, pytestconfig, TRITON_INTERPRET="0").strip() == "[]"
+
+
+def test_a_kernel_failure_is_raised(monkeypatch):
+    from triton_deform.kernels import launch
+
+    def fail(*arguments):
+        raise RuntimeError("launch failed")
+
+    monkeypatch.setattr(launch.Launch, "__call__", fail)
+    with pytest.raises(RuntimeError, match="launch failed"):
+        run(*variant("plain"), "triton")
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+@pytest.mark.parametrize(("samples", "elements"), [(12, 1), (12, 10**6), (10**6, 1)])
+def test_the_pytorch_backend_in_chunks(name, samples, elements, monkeypatch):
+    monkeypatch.setattr(cpu, "CHUNK_SAMPLES", samples)
+    monkeypatch.setattr(cpu, "TABLE_ELEMENTS", elements)
+    monkeypatch.setattr(plans, "_plans", {})
+    assert_right(*variant(name), "torch")
+
+
+def test_the_pytorch_backend_is_deterministic(deterministic):
+    problem, tensors = make("tsa-tiny", device="cpu")
+    torch.testing.assert_close(run(problem, tensors, "torch"), run(problem, tensors, "torch"), rtol=0, atol=0)
+
+
+def test_plans_do_not_pile_up(monkeypatch):
+    monkeypatch.setattr(plans, "MAX_PLANS", 3)
+    monkeypatch.setattr(plans, "_plans", {})
+    for queries in range(1, 9):
+        assert_right(*make(f"Q={queries},levels=3x3,M=1,D=5"), "torch")
+        assert len(plans._plans) <= 3
