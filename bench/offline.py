@@ -90,11 +90,12 @@ def instructions(kernel: SimpleNamespace) -> list[str]:
 
 
 def sampling_loop(code: list[str]) -> list[str]:
-    """The innermost loop with the most loads, or all the code if the loops were unrolled."""
+    """The innermost loop that holds the matrix products, or else the gathers, or else the stores."""
     jumps = [(int(m[1], 16) // 16, i) for i, line in enumerate(code) if (m := re.search(r"BRA.* 0x([0-9a-f]+)", line))]
     loops = [code[start : end + 1] for start, end in jumps if start < end]
+    work = next(kind for kind in (r"HG?MMA", r"^@.*LDG", r"STG") if any(re.search(kind, line) for line in code))
 
-    def gathers(lines: list[str]) -> int:
-        return sum(line.startswith("@") and "LDG" in line for line in lines)
+    def count(lines: list[str]) -> int:
+        return sum(bool(re.search(work, line)) for line in lines)
 
-    return min((loop for loop in loops if 2 * gathers(loop) > gathers(code)), key=len, default=code)
+    return min((loop for loop in loops if 2 * count(loop) > count(code)), key=len, default=code)
