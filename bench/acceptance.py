@@ -1,0 +1,105 @@
+"""Test, tune and compare on a GPU within ten minutes. Every stage leaves its results in one folder as it goes."""
+
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from tabulate import tabulate
+
+ROOT = Path(__file__).parent.parent
+HEADLINE = ("detr-encoder", "tsa-base", "sca-base", "detr-decoder")
+REHEARSAL = ("Q=12,M=2,D=8,levels=6x5+3x3", "T=2,M=2,D=8,levels=6x5", "N=6,Q=36,M=2,D=8,levels=6x5")
+GRACE = 15  # seconds for an interrupted stage to write what it has
+PASSED, STOPPED = "passed", "stopped at its deadline"
+
+
+class Stage(NamedTuple):
+    name: str
+    arguments: Sequence[str]  # of `python -m`
+    deadline: float  # in minutes from the start of the run, so a stage inherits the time that others left
+    must_finish: bool = True
+
+
+def stages(out: Path, rehearse: bool, scale: float = 1) -> list[Stage]:
+    def tests(name: str, *arguments: str) -> list[str]:
+        return ["pytest", "-q", f"--junitxml={out / name}.xml", *arguments]
+
+    def compare(name: str, *arguments: str) -> list[str]:
+        common = ["--pattern", "local", "--seconds", "0.05", "--out", str(out / name), "--device"]
+        return ["bench", *(REHEARSAL if rehearse else HEADLINE), *common, "cpu" if rehearse else "cuda", *arguments]
+
+    # Compilation is most of the kernel tests' time. Without a GPU they are the ordinary test run's job.
+    kernels = ["--collect-only", "-q"] if rehearse else ["-n", "auto", "--maxprocesses", "8"]
+    tune = ["triton_deform", "tune", *(REHEARSAL if rehearse else HEADLINE), "--budget", f"{80 * scale:g}"]
+    # Compiling takes seconds for each row, so only the peer that gains most from it is compiled.
+    rival = ["grid_sample", "--pass", "forward"] if rehearse else ["deformops-triton"]
+    return [
+        Stage("kernel tests", tests("kernel-tests", "tests/kernels", "-m", "not gpu", *kernels), 2 * scale),
+        Stage("GPU tests", tests("gpu-tests", "-m", "gpu"), 3.25 * scale),
+        Stage("tuning", [*tune, *["--rehearse"] * rehearse], 4.75 * scale, must_finish=False),
+        Stage("comparison", compare("eager", "--no-compile"), 8.75 * scale),
+        Stage(
+            "compiled peer",
+            compare("compiled", "--compile", "--interface", "fused", "--dtype", "bf16", "--peers", *rival),
+            9.7 * scale,
+            must_finish=False,
+        ),
+    ]
+
+
+def run(stage: Stage, seconds: float, environment: dict[str, str]) -> str:
+    """Run a stage for at most `seconds`, then interrupt it. Returns its outcome."""
+    if seconds <= 0:
+        return STOPPED
+    with subprocess.Popen([sys.executable, "-m", *stage.arguments], cwd=ROOT, env=environment) as process:
+        try:
+            code = process.wait(seconds)
+            return f"failed with exit code {code}" if code else PASSED
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGINT)
+        try:
+            process.wait(GRACE)
+        except subprocess.TimeoutExpired:
+            process.kill()
+    return STOPPED
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m bench.acceptance", description=__doc__)
+    parser.add_argument("--rehearse", action="store_true", help="go through the stages on the CPU, at tiny sizes")
+    parser.add_argument("--minutes", type=float, default=10, help="stretches every deadline (default: %(default)s)")
+    parser.add_argument("--out", type=Path, default=ROOT / "bench/out/acceptance", help="default: bench/out/acceptance")
+    args = parser.parse_args(argv)
+    if not args.rehearse and not torch.cuda.is_available():
+        parser.error("torch finds no GPU. Pass --rehearse to go through the stages on the CPU")
+    if not args.minutes > 0:
+        parser.error(f"--minutes must be positive, got {args.minutes}")
+    out = args.out.resolve()
+    out.mkdir(parents=True, exist_ok=True)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job's stages would inherit "ignore".
+
+    lines, good, start = [], True, time.monotonic()
+    for stage in stages(out, args.rehearse, args.minutes / 10):
+        print(f"\n== {stage.name}: python -m {' '.join(stage.arguments)}", flush=True)
+        environment = {**os.environ, "TRITON_DEFORM_CACHE_DIR": str(out / "tuning")}
+        if stage.arguments[0] == "bench":  # Searches on first use would take the comparison's time.
+            environment["TRITON_DEFORM_AUTOTUNE"] = "0"
+        began = time.monotonic()
+        outcome = run(stage, start + 60 * stage.deadline - began, environment)
+        good &= outcome == PASSED or (outcome == STOPPED and not stage.must_finish)
+        lines.append((stage.name, round(time.monotonic() - began), outcome))
+        summary = tabulate(lines, ("rehearsed stage" if args.rehearse else "stage", "seconds", "outcome"), "github")
+        (out / "stages.md").write_text(summary + "\n", encoding="utf-8")
+    print(f"\n{summary}\n\nThe results are in {out}")
+    return int(not good)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,130 @@
+"""Cases, formulations and single rows, in this process."""
+
+from dataclasses import replace
+from itertools import product
+
+import pytest
+import torch
+
+from bench import accuracy, meters
+from bench.cases import INTERFACES, Case, obstacle
+from bench.implementations import COMPILED, DETERMINISTIC, OURS, Implementation, implementations
+from bench.measure import UNCAPTURED, measure
+from bench.peers import GRID_SAMPLE, PEERS, absence, grid_sample
+from triton_deform import reference
+from triton_deform.problem import Tensors
+from triton_deform.workloads import parse
+
+POINTS, BOXES = "B=2,M=2,D=8,levels=6x5+3x4", "B=2,Q=7,M=2,D=8,levels=6x5+3x4,box=1"
+UNEQUAL = "B=2,Q=7,M=2,D=8,levels=6x5+3x4+2x2,P=3+6+3,box=1"
+FRAMES, CAMERAS = "B=2,T=2,M=2,D=8,levels=6x5", "B=2,N=6,Z=2,Q=49,M=2,D=8,levels=6x5+3x4"
+LAYERS = [
+    (text, interface)
+    for text, interface in product((POINTS, BOXES, UNEQUAL, FRAMES, CAMERAS), INTERFACES)
+    if not obstacle(parse(text), interface)
+]
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def make(text, interface="fused", dtype="fp32", pattern="local", backward=True, device="cpu"):
+    return Case(parse(text), interface, dtype, pattern, backward, device)
+
+
+@pytest.mark.parametrize(("text", "interface"), [layer for layer in LAYERS if layer[1] != "module"])
+def test_the_formulations_equal_the_packages_definition(text, interface):
+    case = make(text, interface)
+    data = case.data()
+    inputs = {name: x.double().requires_grad_() if x.is_floating_point() else x for name, x in data.inputs.items()}
+    out = reference.attend(case.problem, Tensors(**{"references": None, **inputs}), torch.float64)
+    out.backward(data.grad_out.double())
+    expected = {"out": out, **{name: inputs[name].grad for name in ("value", "offsets", "logits")}}
+    assert accuracy.error(accuracy.reference(case, data), expected) < 1e-12
+
+
+def test_the_reference_is_the_same_in_chunks(monkeypatch):
+    case = make(POINTS)
+    whole = accuracy.reference(case, case.data())
+    monkeypatch.setattr(accuracy, "CHUNK_ELEMENTS", 5000)
+    assert accuracy.error(accuracy.reference(case, case.data()), whole) < 1e-12
+
+
+@pytest.mark.parametrize("name", [OURS, *(name for name, peer in PEERS.items() if not peer.gpu_only)])
+def test_every_layer_is_right_and_timed(name):
+    if name != OURS and (reason := absence(name, "cpu")):
+        pytest.skip(f"{name} is {reason}")
+    for (text, interface), (dtype, limit) in product(LAYERS, [("fp32", 1e-5), ("bf16", 0.05)]):
+        row = measure(make(text, interface, dtype), Implementation(name), 0)
+        assert row.rel_error < limit, row
+        assert row.on_cpu and row.gpu_us is None and row.wall_us > 0 and row.peak_mb > 0
+
+
+@pytest.mark.parametrize("text", [POINTS, BOXES, FRAMES, CAMERAS])
+def test_a_modules_uniform_pattern_covers_each_map(text, monkeypatch):
+    seen = []
+    monkeypatch.setattr(accuracy, "grid_sample", lambda *args: seen.append(args[2]) or grid_sample(*args))
+    case = make(text, "module", pattern="uniform", backward=False)
+    accuracy.reference(case, case.data())
+    used = seen[0][seen[0].flatten(2).any(2)]  # without the padding of rebatched cameras
+    for level in used.unbind(2):
+        assert level.min() >= 0 and level.max() <= 1
+        assert level.std().item() == pytest.approx(12**-0.5, abs=0.04)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        lambda value, levels, xy, weights: grid_sample(value, levels, xy.flip(-1), weights),
+        lambda value, levels, xy, weights: grid_sample(value, levels, 2 * xy - xy.detach(), weights),
+        lambda *args: grid_sample(*args) * torch.nan,
+    ],
+    ids=["swapped axes", "doubled location gradient", "NaN"],
+)
+def test_a_wrong_result_is_not_timed(fault, monkeypatch):
+    monkeypatch.setitem(PEERS, "faulty", replace(GRID_SAMPLE, load=lambda: fault))
+    row = measure(make(POINTS), Implementation("faulty"), 0)
+    assert row.time is None and row.note == "failed: wrong result"
+
+
+def test_a_peer_is_not_called_on_sizes_that_it_cannot_take():
+    row = measure(make(UNEQUAL), Implementation("dcnv4"), 0)
+    assert row.time is None and row.note.startswith("unsupported")
+
+
+@pytest.mark.parametrize(("mode", "deterministic"), [(DETERMINISTIC, True), (COMPILED, False)])
+def test_a_mode_holds_for_its_row_only(mode, deterministic, monkeypatch):
+    seen = set()
+
+    def spy(function, **options):
+        return lambda *args, **kwargs: seen.add("compiled") or function(*args, **kwargs)
+
+    monkeypatch.setattr(torch, "compile", spy)
+    monkeypatch.setattr(meters, "peak_bytes", lambda *_: seen.add(torch.are_deterministic_algorithms_enabled()) or 1)
+    assert measure(make(POINTS), Implementation(OURS, mode), 0).impl == OURS + mode
+    assert seen == ({True} if deterministic else {False, "compiled"})
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_who_is_compared_at_each_interface():
+    def names(*args, **options):
+        return [each.name for each in implementations(make(POINTS, *args, **options), ["stock", "grid_sample"])]
+
+    sampled = ["grid_sample", "grid_sample+compile"]
+    assert names("op") == ["stock", *sampled, "triton_deform+deterministic", "triton_deform"]
+    assert names("fused", backward=False) == ["stock", "stock+compile", *sampled, "triton_deform"]
+    assert names("module") == ["stock", "stock+compile", *sampled, "triton_deform+compile", "triton_deform"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, NEEDS_GPU])])
+def test_peak_memory_counts_temporaries_and_not_inputs(device):
+    given = torch.ones(10**6, device=device)
+    assert meters.peak_bytes(lambda: given.neg().neg().neg(), device) == 8 * 10**6
+
+
+@pytest.mark.gpu
+@NEEDS_GPU
+@pytest.mark.parametrize("name", [OURS, "grid_sample"])
+@pytest.mark.parametrize("interface", ["fused", "module"])
+def test_training_steps_are_captured(name, interface):
+    row = measure(make(CAMERAS, interface, "bf16", device="cuda"), Implementation(name), 0.01)
+    assert not row.on_cpu and row.gpu_us > 0 and 0 < row.host_us <= row.wall_us
+    assert row.note == ("" if name == OURS else UNCAPTURED)
