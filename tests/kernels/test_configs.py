@@ -12,7 +12,7 @@ BACKWARD = (True, False, True, True)
 
 def listed(needs):
     """Every candidate for a dense call and a decoder's, in a first-use search and in a wide one."""
-    problems = [workloads.WORKLOADS[name].problem() for name in ("detr-encoder", "rtdetr-decoder")]
+    problems = [workloads.WORKLOADS[name].plain().problem() for name in ("detr-encoder", "rtdetr-decoder")]
     return list(dict.fromkeys(config for p in problems for config in candidates.candidates(p, needs, wide=True)))
 
 

@@ -273,7 +273,8 @@ class BinnedScatter:
         )
         pieces, blocks = -(-self.count // PIECE), -(-problem.channels // channels)
         self.carries_shape = (blocks, pieces, 64, channels)
-        self.bin = Launch(bin_kernel, (-(-self.rows // spec.threads) * problem.heads, 1), 4, spec, tile_spec)
+        programs = -(-self.rows // spec.threads) * problem.heads
+        self.bin = Launch(bin_kernel, (programs, 1), 4, spec, tile_spec._replace(block=0))  # one kernel for every block
         self.tile = Launch(tile_kernel, (pieces, blocks), 4, spec, tile_spec)
 
     def __call__(self, tensors: Tensors, grad_out: Tensor, grad_value: Tensor) -> Tensor | None:

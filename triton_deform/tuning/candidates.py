@@ -7,7 +7,7 @@ import math
 from itertools import product
 
 from triton_deform.kernels.config import Config, query_grid, row_pieces, vector_width
-from triton_deform.problem import Needs, Problem
+from triton_deform.problem import PLAIN, Needs, Problem
 
 FULL_GPU = 2**18  # threads, about what an H100 holds at once
 
@@ -65,8 +65,8 @@ def _wishes(problem: Problem, needs: Needs, algorithm: str) -> dict[str, int]:
     atomics = bool(needs) and needs[0] and algorithm == "direct"
     return {
         # A large patch reads each pixel many times from L1. A small call needs many programs instead.
-        # Frames and cameras need more registers than 16 warps leave a thread.
-        "warps": (8 if needs or problem.views > 1 else 16) if large and grid else 4,
+        # The fused variants would spill registers with 16 warps.
+        "warps": (8 if needs or problem.operator != PLAIN else 16) if large and grid else 4,
         # Two chunks halve the coordinate arithmetic, but an atomic should cover a whole cache line.
         "chunks": 2 if large and pieces >= 8 and not atomics else 1,
         "heads": 1 if grid else 4,
@@ -91,7 +91,7 @@ def candidates(problem: Problem, needs: Needs, wide: bool = False) -> list[Confi
         {"chunks": 3 - base["chunks"]},
         {"split": 1 if base["split"] > 1 else 2},
         {"heads": 2 * base["heads"]},
-        {"warps": 4 if base["warps"] == 8 else 8},
+        {"warps": (4 if needs else 16) if base["warps"] == 8 else 8},
     ]
     if wide:
         axes = {

@@ -20,7 +20,7 @@ from triton_deform.tuning import candidates, store
 if TYPE_CHECKING:
     from triton_deform.tuning.search import Result, Timer
 
-FIRST_USE_SECONDS = 7.0  # for each of the two passes
+FORWARD_SECONDS, BACKWARD_SECONDS = 5.0, 10.0  # for the search on first use
 
 generation = 0  # Plans choose again when this changes.
 
@@ -86,7 +86,7 @@ def _with_shapes(problem: Problem, tensors: Tensors) -> Problem | None:
 
 
 def _first_use(problem: Problem, needs: Needs) -> Config | None:
-    result = tune_pass(problem, needs, FIRST_USE_SECONDS, wide=False)
+    result = tune_pass(problem, needs, BACKWARD_SECONDS if needs else FORWARD_SECONDS, wide=False)
     if result is not None:
         _log.warning("triton_deform tuned %s", describe_result(problem, needs, result))
     return result and result.config
