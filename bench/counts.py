@@ -18,13 +18,13 @@ from tabulate import tabulate
 from torch import Tensor
 from tqdm import tqdm
 
+from bench.footprint import HEADERS, TRAINING, footprint
 from triton_deform import accuracy, functional, reference, tuning, workloads
 from triton_deform.kernels.config import query_grid
 from triton_deform.problem import Problem, Tensors
 from triton_deform.tuning import candidates
 from triton_deform.workloads import Workload
 
-TRAINING = (True, False, True, True)
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 Row = list[Any]
 
@@ -196,6 +196,7 @@ def main() -> None:
         "Spilled",
         "Barriers",
     )
+    show(footprint.__doc__, isolated(footprint), *HEADERS)
     show(host_time.__doc__, isolated(host_time), "Call", "no_grad", "Forward", "Forward + backward")
     rows = [isolated(traffic, layer) for layer in tqdm(layers, "running the kernels in the interpreter", disable=None)]
     title = "Rows for each sample, local pattern. Direct atomics, ours and deformops', add up to 4."
