@@ -37,13 +37,14 @@ def stages(out: Path, rehearse: bool, scale: float = 1) -> list[Stage]:
 
     # Compilation is most of the kernel tests' time. Without a GPU they are the ordinary test run's job.
     kernels = ["--collect-only", "-q"] if rehearse else ["-n", "auto", "--maxprocesses", "8"]
-    tune = ["triton_deform", "tune", *(REHEARSAL if rehearse else HEADLINE), "--budget", f"{80 * scale:g}"]
+    # The budget is for each search, and a workload has eight: two operators, two dtypes and two passes.
+    tuned = [*(["--rehearse"] if rehearse else HEADLINE), "--budget", f"{2 * scale:g}"]
     # Compiling takes seconds for each row, so only the peer that gains most from it is compiled.
     rival = ["grid_sample", "--pass", "forward"] if rehearse else ["deformops-triton"]
     return [
         Stage("kernel tests", tests("kernel-tests", "tests/kernels", "-m", "not gpu", *kernels), 2 * scale),
         Stage("GPU tests", tests("gpu-tests", "-m", "gpu"), 3.25 * scale),
-        Stage("tuning", [*tune, *["--rehearse"] * rehearse], 4.75 * scale, must_finish=False),
+        Stage("tuning", ["triton_deform", "tune", *tuned], 4.75 * scale, must_finish=False),
         Stage("comparison", compare("eager", "--no-compile"), 8.75 * scale),
         Stage(
             "compiled peer",

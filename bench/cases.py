@@ -55,7 +55,8 @@ class Case:
             grad_out = grad_out.to(problem.dtypes[0])
         if self.interface != "module":
             return Data(inputs, grad_out, None)
-        module = _module(problem, self.pattern, generator)
+        # Parameters and features are rounded first, so that the reference sees what autocast leaves of them.
+        module = _module(problem, self.pattern, generator).to(problem.dtypes[0]).float()
         return Data(_module_inputs(problem, self.pattern, inputs, generator), grad_out, module)
 
 
@@ -105,7 +106,7 @@ def _module_inputs(problem: Problem, pattern: Pattern, fused: Inputs, generator:
 
     def features(*shape: int) -> Tensor:
         empty = torch.empty(*shape, problem.output_shape[2], device=problem.device)
-        return empty.uniform_(-math.sqrt(3), math.sqrt(3), generator=generator)
+        return empty.uniform_(-math.sqrt(3), math.sqrt(3), generator=generator).to(problem.dtypes[0]).float()
 
     batch, views, pixels, references = problem.batch, problem.views, problem.pixels, fused["references"]
     query = features(batch, problem.queries)

@@ -23,7 +23,6 @@ LAYERS = [
     for text, interface in product((POINTS, BOXES, UNEQUAL, FRAMES, CAMERAS), INTERFACES)
     if not obstacle(parse(text), interface)
 ]
-NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def make(text, interface="fused", dtype="fp32", pattern="local", backward=True, device="cpu"):
@@ -114,14 +113,13 @@ def test_who_is_compared_at_each_interface():
     assert names("module") == ["stock", "stock+compile", *sampled, "triton_deform+compile", "triton_deform"]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, NEEDS_GPU])])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_peak_memory_counts_temporaries_and_not_inputs(device):
     given = torch.ones(10**6, device=device)
     assert meters.peak_bytes(lambda: given.neg().neg().neg(), device) == 8 * 10**6
 
 
 @pytest.mark.gpu
-@NEEDS_GPU
 @pytest.mark.parametrize("name", [OURS, "grid_sample"])
 @pytest.mark.parametrize("interface", ["fused", "module"])
 def test_training_steps_are_captured(name, interface):
