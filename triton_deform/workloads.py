@@ -10,6 +10,7 @@ from torch import Tensor
 from triton_deform.problem import FUSED, PLAIN, SCA, TSA, Problem, Shapes, Tensors
 
 Pattern = Literal["local", "uniform"]
+SEEN = 0.2375  # BEVFormer pads every camera to the busiest one, which sees this part of the queries.
 NOISE = 2.0  # pixels, around the initial offsets
 
 
@@ -55,10 +56,8 @@ class Workload:
 
     def plain(self) -> "Workload":
         """The same layer on the plain operator: views join the batch, and a camera keeps the queries that it sees."""
-        queries = math.ceil(self.queries * 0.2375) if self.operator == SCA else self.queries
-        return replace(
-            self, operator=PLAIN, batch=self.batch * self.views, queries=queries, views=1, anchors=1, box=False
-        )
+        queries = math.ceil(self.queries * SEEN) if self.operator == SCA else self.queries
+        return replace(self, operator=PLAIN, batch=self.batch * self.views, queries=queries, views=1, box=False)
 
 
 _DETR = ((100, 167), (50, 84), (25, 42), (13, 21))
@@ -151,6 +150,11 @@ def inputs(problem: Problem, pattern: Pattern = "local", seed: int = 0) -> Tenso
     if problem.operator == SCA:
         references, visible = _camera_rig(problem)
         references, visible = references.to(**like).repeat(batch, 1, 1, 1, 1), visible.repeat(batch, 1, 1)
+    elif problem.anchors > 1:  # SCA on the plain operator: a sample is a camera, with its own queries and then zeros.
+        anchors, seen = _camera_rig(replace(problem, views=6, queries=int(queries / SEEN)))
+        order = seen.byte().argsort(dim=1, descending=True, stable=True)[:, :queries, None, None]
+        rebatched = anchors.where(seen[..., None, None], 0).take_along_dim(order, 1).to(**like)
+        references = rebatched[torch.arange(batch, device=problem.device) % 6, None]
     else:
         if queries == problem.pixels or problem.grid:
             grids = problem.shapes if queries == problem.pixels else (problem.grid,)
@@ -163,7 +167,9 @@ def inputs(problem: Problem, pattern: Pattern = "local", seed: int = 0) -> Tenso
         references = centres[:, :, :, None].repeat(1, 1, 1, levels, 1)
 
     level = [level for level, count in enumerate(problem.points) for _ in range(count)]
-    source = [p % problem.anchors for count in problem.points for p in range(count)] if visible is not None else level
+    source = [p % problem.anchors for count in problem.points for p in range(count)]
+    if visible is None and problem.anchors == 1:
+        source = level
     origins = references[:, : problem.frames, :, source].transpose(1, 2)[:, :, None]
     pixels = torch.tensor([shape[::-1] for shape in problem.shapes], **like)[level]
     unit = 1 / pixels

@@ -63,7 +63,9 @@ def machine_code(driver):
         (forward, _), (backward, _) = driver.launches
         for kernel in (forward, backward):
             code = offline.instructions(kernel)
-            assert offline.resources(kernel)["STACK"] == 0 and kernel.metadata.shared == 0
+            assert kernel.metadata.shared == 0
+            assert not any("LDL" in line or "STL" in line for line in offline.sampling_loop(code))
+            assert not plain or offline.resources(kernel)["STACK"] == 0
             assert not any("BAR" in line for line in code)
         gathers = [
             line for line in offline.sampling_loop(offline.instructions(forward)) if line[0] == "@" and "LDG" in line

@@ -47,6 +47,9 @@ def forward_kernel(
     part = 0
     if C.split > 1:
         part = tl.arange(0, C.threads) // C.lanes % C.split
+        live &= part == 0
+    # All that the store needs of the prologue, in one register.
+    owner = tl.where(live, ((batch * (N.queries >> 1) + query) * C.heads + head).to(tl.int32), -1)
     totals = repeated(tl.zeros((C.threads, C.vector), C.real), C.chunks)
     for frame in range(C.frames):
         own_offsets, own_logits = point_rows(offsets, logits, batch, query, head, frame, N, C)
@@ -69,7 +72,7 @@ def forward_kernel(
                         pixel, inside, fx, fy = corners(x, y, height, width, C)
                         factors = corner_factors(weight_of(logit[point], top, scale, C), fx, fy, C)
                         totals = _add_sample(totals, maps, start + pixel, inside, factors, width, C)
-    at = ((batch * (N.queries >> 1) + query) * C.heads + head) * C.channels
+    at = owner.to(tl.int64) * C.channels
     for chunk in tl.static_range(C.chunks):
         total, channels = totals[chunk], chunk_channels(chunk, tl.program_id(1), C)
         if C.cameras:
@@ -77,7 +80,7 @@ def forward_kernel(
         if C.split > 1:
             total = _sum_parts(total, C)
         total = narrow(tl.where(levels.valid, total, float("nan")), out.dtype.element_ty)
-        tl.store(out + at[:, None] + channels, total, in_row(live & (part == 0), channels, C))
+        tl.store(out + at[:, None] + channels, total, in_row(owner >= 0, channels, C))
 
 
 @triton.jit
