@@ -31,7 +31,7 @@ HELD_OUT = 256  # images
 
 
 def small(variant: str, backend: Backend = "auto") -> DetectorConfig:
-    """A variant with about 0.4 M parameters. DETR reads the map at stride 8, and the others also those at 16 and 32."""
+    """A variant with under 0.4 M parameters. DETR reads the map at stride 8, and the others also those at 16 and 32."""
     config = VARIANTS[variant]
     return replace(
         config,

@@ -1,13 +1,15 @@
 import csv
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
 from bench import shape_images, train_bev, train_detector, training
-from triton_deform.models import Detections, Detector, record_sampling
+from bench.camera_scenes import camera_matrices
+from triton_deform.models import BevEncoder, BevFrame, BevGrid, Detections, Detector, record_sampling, set_loss
 from triton_deform.models.boxes import corners
 
 
@@ -69,3 +71,29 @@ def test_the_detector_trains_under_torchrun(tmp_path):
     subprocess.run([sys.executable, *arguments, *files], check=True, cwd=Path(__file__).parents[2], timeout=300)
     assert [(row["model"], row["step"]) for row in read(tmp_path / "run.csv")] == [("dn", "3")]
     assert (tmp_path / "picture.png").stat().st_size > 0
+
+
+def detector_loss(backend, device):
+    config = replace(train_detector.small("dn", backend), num_queries=3, levels=1, decoder_layers=1, heads=2, points=2)
+    model, (images, targets) = Detector(config), shape_images.generate(1, torch.Generator().manual_seed(0))
+    return model, lambda: sum(set_loss(model(images[..., ::2, ::2].to(device), targets=targets), targets).values())
+
+
+def bev_loss(backend, device):
+    model = BevEncoder(BevGrid(4, 5, 2.0, (0.5, 1.5)), width=8, levels=1, heads=2, layers=1, backend=backend).eval()
+    features, cameras = [torch.randn(1, 6, 8, 3, 5, device=device)], camera_matrices()[None].to(device)
+    pose, history = torch.randn(2, 1, 3, device=device), torch.randn(1, 20, 8, device=device)
+    return model, lambda: model(features, cameras, pose[1], BevFrame(history, pose[0])).bev[..., 0].square().sum()
+
+
+@pytest.mark.parametrize("build", [detector_loss, bev_loss])
+def test_the_triton_kernels_give_a_model_the_same_gradients(build, shake):
+    pytest.importorskip("triton")
+    device, gradients = "cuda" if torch.cuda.is_available() else "cpu", []
+    for backend in ("triton", "torch"):
+        torch.manual_seed(0)
+        model, loss = build(backend, device)
+        parameters = list(shake(model).to(device).parameters())
+        with torch.backends.cudnn.flags(enabled=False):  # Its TF32 would round the convolutions' gradients.
+            gradients.append(torch.cat([each.flatten() for each in torch.autograd.grad(loss(), parameters)]))
+    assert (gradients[0] - gradients[1]).norm() < 1e-4 * gradients[1].norm()
