@@ -132,7 +132,7 @@ def atomic_rows(layer: Workload) -> float:
     builder.create_atomic_rmw = counted
     binned.SORT_SAMPLES //= layer.heads  # The sorts then end where those of all heads would.
     binned.BIN_THREADS = 4096
-    with tuning.override(backward=tuning.Config(queries=1024, algorithm="binned", block=64)):
+    with tuning.override(backward=tuning.Config(queries=1024, warps=16, algorithm="binned", block=64)):
         TritonPlan(problem, tensors).backward(tensors, torch.ones(problem.output_shape), (True, False, False, False))
     pairs = problem.batch * problem.views * problem.queries if tensors.visible is None else int(tensors.visible.sum())
     return sum(added) / problem.channels / (pairs * problem.samples)

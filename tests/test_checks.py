@@ -100,3 +100,9 @@ def test_limits_are_refused_at_once():
         triton_deform.spatial_cross_attn(
             huge(1, 64, 1, 1, 1), [(1, 1)], huge(1, 64, 1, 1, 2), huge(1, 64, 1) > 0, *points
         )
+
+
+def test_meta_tensors_are_checked_against_a_list_of_shapes():
+    points = torch.empty(1, 1, 1, 1, 1, 2, device="meta")
+    with pytest.raises(ValueError, match="add up to the S = 7"):
+        triton_deform.ms_deform_attn(torch.empty(1, 7, 1, 1, device="meta"), [(2, 3)], points, points[..., 0])

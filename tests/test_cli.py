@@ -53,7 +53,7 @@ def test_tune_needs_a_gpu(capsys):
 def test_an_interrupted_tune_keeps_what_it_finished(monkeypatch, capsys):
     trials = search.trials
 
-    def until_backward(problem, needs):
+    def until_backward(problem, needs, gpu_shapes):
         if needs:
             raise KeyboardInterrupt
         return trials(problem, needs)

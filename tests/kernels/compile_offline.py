@@ -79,8 +79,11 @@ def changing_sizes(driver):
     """Multi-scale training compiles nothing new, and a forward call is one launch."""
     for kind in ("T=2,", "N=2,Z=1,Q={q},"):
         counts = []
-        for batch, height, width in [(1, 3, 5), (2, 16, 16), (3, 1, 1), (2, 17, 1), (16, 2, 4)]:
+        for batch, height, width in [(1, 3, 5), (2, 16, 16), (3, 1, 2), (2, 17, 1), (16, 2, 4)]:
             problem, tensors = small(f"{kind.format(q=height**2)}B={batch},levels={height}x{width},M=1,D=3,P=1")
+            if "N" in kind:  # The module's layout, whose stride between pixels grows with B.
+                value = torch.empty(2, problem.pixels, batch + 1, 1, 3).permute(2, 0, 1, 3, 4)[:batch]
+                tensors = tensors._replace(value=value)
             for deterministic in (False, False, "T" in kind):  # A second call takes the short way to the kernel.
                 both_passes(problem, tensors, TRAINING, deterministic)
             driver.launches.clear()

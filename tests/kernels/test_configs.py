@@ -63,3 +63,8 @@ def test_split_points_and_chunked_rows(text):
     config = tuning.Config(queries=4, heads=4, warps=2, chunks=2, split=4)
     with tuning.override(config, config):
         assert_right(*make(text), "triton")
+
+
+def test_an_oversized_config_is_lowered():
+    with tuning.override(forward=tuning.Config(queries=1024, heads=8, split=4)):
+        assert_right(*make("Q=2,levels=2x2,M=8,D=128"), "triton", needs=(False,) * 4)

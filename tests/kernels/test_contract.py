@@ -261,3 +261,17 @@ def test_autocast_changes_nothing(which):
     with torch.autocast(DEVICE, torch.bfloat16):
         results = run(problem, tensors, which, needs=ALL)
     torch.testing.assert_close(results, assert_right(problem, tensors, which))
+
+
+def test_tiny_weights_under_a_loss_scale_in_fp16(backend):
+    problem, tensors = variant("plain", torch.float16)
+    grad_out = accuracy.smooth_grad_out(problem, tensors) * 4096
+    assert_right(problem, tensors._replace(logits=tensors.logits * 1e-6), backend, grad_out)
+
+
+@both
+def test_a_lazily_negated_value(which):
+    problem, tensors = make("Q=3,levels=2x3,M=2,D=1,P=1")
+    negated = tensors._replace(value=torch.complex(tensors.value, tensors.value).conj().imag)
+    call = accuracy.operator(problem, which)
+    torch.testing.assert_close(call(negated), -call(tensors))

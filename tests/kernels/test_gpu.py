@@ -1,6 +1,5 @@
 """Promises that only a GPU can show."""
 
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -106,7 +105,7 @@ def test_deterministic_across_calls_and_processes(pytestconfig):
 
 def test_the_first_call_searches_stores_and_is_right(monkeypatch):
     monkeypatch.setattr(plans, "_plans", {})
-    monkeypatch.setitem(os.environ, "TRITON_DEFORM_AUTOTUNE", "1")
+    monkeypatch.setenv("TRITON_DEFORM_AUTOTUNE", "1")
     problem, tensors = make("tsa-tiny")
     state = torch.cuda.get_rng_state()
     assert_right(problem, tensors, "auto")
@@ -115,7 +114,21 @@ def test_the_first_call_searches_stores_and_is_right(monkeypatch):
     assert table.keys() == {candidates.key(problem, needs) for needs in ((), (True,) * 4)}
 
 
-def test_reduce_overhead():
+def test_a_cold_capture_with_default_settings_does_not_search(monkeypatch):
+    monkeypatch.setattr(plans, "_plans", {})
+    monkeypatch.setenv("TRITON_DEFORM_AUTOTUNE", "1")
+    problem, tensors = variant("points")
+    grad_out, graph = accuracy.smooth_grad_out(problem, tensors), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = run(problem, tensors, "auto", grad_out)
+    graph.replay()
+    assert_results(problem, tensors, grad_out, results)
+    assert not store.user_table(torch.cuda.get_device_name()).exists()
+
+
+def test_reduce_overhead_with_a_search_in_its_warm_up(monkeypatch):
+    monkeypatch.setattr(plans, "_plans", {})
+    monkeypatch.setenv("TRITON_DEFORM_AUTOTUNE", "1")
     problem, tensors = variant("points")
     grad_out = accuracy.smooth_grad_out(problem, tensors)
     arguments, _ = workloads.arguments(problem, tensors)

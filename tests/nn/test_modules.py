@@ -239,8 +239,9 @@ def test_errors_name_the_callers_argument(kind):
         for change in wrong:
             with pytest.raises((ValueError, TypeError), match=f"^{name} must"):
                 module(**arguments | {name: change})
-    with pytest.raises(TypeError, match=r"^query must have dtype torch.float32, got torch.float64"):
-        module(**arguments | {"query": arguments["query"].double()})
+    for name in {"query", "query_pos"} & arguments.keys():
+        with pytest.raises(TypeError, match=f"^{name} must have dtype torch.float32, got torch.float64"):
+            module(**arguments | {name: arguments[name].double()})
 
 
 def test_sizes_are_checked():

@@ -164,3 +164,27 @@ def test_shapes_changed_in_place_are_read_again():
     swapped = accuracy.operator(problem)(tensors._replace(shapes=shapes))
     out = accuracy.operator(problem)(tensors._replace(shapes=shapes.copy_(shapes.flip(1))))
     assert torch.equal(out, accuracy.operator(problem)(tensors)) and not torch.allclose(out, swapped)
+
+
+def test_a_pullback_that_outlives_its_transform():
+    problem, tensors = variant("points")
+    grad_out = accuracy.smooth_grad_out(problem, tensors)
+    _, pullback = torch.func.vjp(lambda x: accuracy.operator(problem)(tensors._replace(offsets=x)), tensors.offsets)
+    with torch.no_grad():
+        (grad,) = pullback(grad_out)
+    assert_results(problem, tensors, grad_out, {"grad_offsets": grad})
+
+
+def test_exported_programs_and_batched_gradients_refuse_other_derivatives_too():
+    problem, tensors = make("Q=2,levels=2x3,M=1,D=2,P=2")
+
+    class Layer(torch.nn.Module):
+        def forward(self, offsets):
+            return accuracy.operator(problem)(tensors._replace(offsets=offsets))
+
+    offsets, exported = tensors.offsets, torch.export.export(Layer(), (tensors.offsets,)).module()
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(exported, (offsets,), (offsets,))
+    jacobian = torch.autograd.functional.jacobian(Layer(), offsets.requires_grad_(), vectorize=True, create_graph=True)
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        (jacobian.square().sum() + offsets.sum()).backward()

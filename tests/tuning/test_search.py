@@ -52,7 +52,7 @@ def test_real_trials_agree_and_leave_the_random_state_alone(caplog):
     problem, _ = make("levels=3x3,M=1,D=4,P=4")
     state, times = torch.get_rng_state(), iter([2.0, 1.0])
     configs = candidates.candidates(problem, TRAINING)[:2]
-    result = search.search(search.trials(problem, TRAINING), configs, lambda trial: next(times), 100)
+    result = search.search(search.trials(problem, TRAINING, gpu_shapes=True), configs, lambda trial: next(times), 100)
     assert result.config.algorithm == "binned" and not caplog.text
     assert torch.equal(state, torch.get_rng_state())
 

@@ -103,3 +103,11 @@ def test_tuning_a_models_own_calls(rig):
         assert rig.forward() == rig.heuristic and rig.timings == 0
     assert list(results) == [rig.key] and store.read(rig.table) == {rig.key: rig.winner}
     assert rig.forward() == rig.winner
+
+
+def test_a_search_under_batched_gradients(rig):
+    value = rig.tensors.value.requires_grad_()
+    out = accuracy.operator(rig.problem, "triton")(rig.tensors)
+    (grads,) = torch.autograd.grad(out, value, torch.stack([out, 2 * out]), is_grads_batched=True)
+    torch.testing.assert_close(2 * grads[0], grads[1])
+    assert rig.timings == 4

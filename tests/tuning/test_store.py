@@ -44,9 +44,10 @@ def test_an_unusable_table_gives_one_message_and_stays(table, text, cause, caplo
     assert len(caplog.records) == 1 and cause in caplog.text and str(table) in caplog.text
 
 
-def test_a_folder_that_cannot_be_written_gives_one_message(table, monkeypatch, caplog):
+@pytest.mark.parametrize("error", [PermissionError, NotImplementedError])
+def test_a_folder_that_cannot_be_written_or_locked_gives_one_message(table, error, monkeypatch, caplog):
     def refuse(*args, **kwargs):
-        raise PermissionError("Read-only file system")
+        raise error("Read-only file system")
 
     monkeypatch.setattr(Path, "mkdir", refuse)
     assert not any(store.write(table, "NVIDIA H100", key, Config()) for key in "ab")

@@ -11,7 +11,7 @@ from torch import Tensor
 from triton_deform.kernels.config import Config, group_size, query_grid, row_pieces, vector_width
 from triton_deform.problem import PLAIN, SCA, Problem, Tensors
 
-DTYPES = {torch.float16: tl.float16, torch.bfloat16: tl.bfloat16, torch.float32: tl.float32, torch.float64: tl.float64}
+MOST_REPEATS = 8  # times that a program's work may fill its warps
 
 
 class Spec(NamedTuple):
@@ -36,7 +36,7 @@ class Spec(NamedTuple):
     points: tuple[int, ...]
     firsts: tuple[int, ...]  # each level's first sample
     rows: int  # references of a query: one for each level, or the anchors
-    pixel_stride: int
+    pixel_stride: int  # or 0 if it is unusual, and may change with B
     value_unit: int  # the other strides are multiples of their tensor's unit, which proves alignment
     reference_unit: int
     offset_unit: int
@@ -66,6 +66,7 @@ class Sizes(NamedTuple):
     grid_width: int
     value_batch: int
     value_view: int
+    value_pixel: int
     value_head: int
     reference_batch: int
     reference_view: int
@@ -121,14 +122,16 @@ class Layout:
         if starts is not None and starts.is_cpu and problem.shapes is None:
             self.host_starts = tuple(pack(max(-1, min(start, problem.pixels))) for start in starts.tolist())
         self.device_starts = starts is not None and not starts.is_cpu
-        self.pixel_stride = value.stride(2) if problem.pixels > 1 else problem.heads * problem.channels
+        usual = (problem.heads * problem.channels, problem.channels)
+        stride = value.stride(2) if problem.pixels > 1 else usual[0]
+        self.pixel_stride = stride if stride in usual else 0
         self.value_unit = stride_unit(value, (0, 1, 2, 3), vector_width(problem))
         self.reference_unit = stride_unit(references, (0, 1, 2, 3), 4 if problem.box else 2)
         self.offset_unit = stride_unit(offsets, (0, 1), 2 * group_size(problem))
         self.logit_unit = stride_unit(logits, (0, 1), group_size(problem))
         self.sizes = Sizes(
             *map(pack, (problem.queries, problem.pixels, *(query_grid(problem) or (0, 0)))),
-            *pack_strides(value, (0, 1, 3), self.value_unit),
+            *pack_strides(value, (0, 1, 2, 3), self.value_unit),
             *pack_strides(references, (0, 1, 2, 3), self.reference_unit),
             *pack_strides(offsets, (0, 1), self.offset_unit),
             *pack_strides(logits, (0, 1), self.logit_unit),
@@ -152,13 +155,15 @@ class Layout:
         split = 1 if backward else math.gcd(config.split, problem.samples)
         group = math.gcd(group, problem.samples // split)
         steps = problem.samples // split // group
+        per_query = head_group * split * pieces // chunks
+        queries = max(1, min(config.queries, MOST_REPEATS * 32 * config.warps // per_query))
         return Spec(
             fused=problem.operator != PLAIN,
             cameras=problem.operator == SCA,
             box=problem.box,
             discrete=problem.discrete,
             offset_scale=problem.offset_scale,
-            real=DTYPES[problem.compute_dtype],
+            real=tl.float64 if problem.compute_dtype == torch.float64 else tl.float32,
             host_shapes=self.host_shapes is not None,
             host_starts=self.host_starts is not None,
             frames=problem.frames,
@@ -175,8 +180,8 @@ class Layout:
             reference_unit=self.reference_unit,
             offset_unit=self.offset_unit,
             logit_unit=self.logit_unit,
-            threads=config.queries * head_group * split * pieces // chunks,
-            queries=config.queries,
+            threads=queries * per_query,
+            queries=queries,
             head_group=head_group,
             split=split,
             lanes=pieces // chunks,

@@ -148,7 +148,7 @@ def _add_dots(
     dots: tl.tuple,
     grad: tl.tuple,
     row_pass: tl.tensor,
-    maps: tl.tensor,
+    maps: tl.tuple,
     pixel: tl.tensor,
     inside: tl.tuple,
     width: tl.tensor,
@@ -177,7 +177,7 @@ def _scatter(
 ) -> None:
     for chunk in tl.static_range(C.chunks):
         channels = chunk_channels(chunk, row_pass, C)
-        pointers = corner_pointers(grad_maps, pixel, width, channels, C.heads * C.channels)
+        pointers = corner_pointers((grad_maps, tl.full((), C.heads * C.channels, tl.int64)), pixel, width, channels)
         for corner in tl.static_range(len(inside)):
             mask = in_row(inside[corner] & scatters, channels, C)
             # Any other order than "relaxed" puts a memory barrier around every atomic.

@@ -42,31 +42,32 @@ def corner_factors(weight: tl.tensor, fx: tl.tensor, fy: tl.tensor, C: tl.conste
 
 
 @triton.jit
-def corner_pointers(
-    maps: tl.tensor, pixel: tl.tensor, width: tl.tensor, channels: tl.tensor, STRIDE: tl.constexpr
-) -> tl.tuple:
-    """The right-hand corners are a constant away, which the load instruction adds for free."""
-    rows = maps[:, None] + channels
-    top = rows + (pixel.to(tl.int64) * STRIDE)[:, None]
-    low = rows + ((pixel + width).to(tl.int64) * STRIDE)[:, None]
-    return top, top + STRIDE, low, low + STRIDE
+def corner_pointers(maps: tl.tuple, pixel: tl.tensor, width: tl.tensor, channels: tl.tensor) -> tl.tuple:
+    """With a constant stride, the load instruction adds the step to the right-hand corners for free."""
+    rows, stride = maps[0][:, None] + channels, maps[1]
+    top = rows + (pixel.to(tl.int64) * stride)[:, None]
+    low = rows + ((pixel + width).to(tl.int64) * stride)[:, None]
+    return top, top + stride, low, low + stride
 
 
 @triton.jit
 def maps_of(
     value: tl.tensor, batch: tl.tensor, view: tl.tensor, head: tl.tensor, N: Sizes, C: tl.constexpr
-) -> tl.tensor:
-    """A pointer to the first pixel of each thread's head."""
+) -> tl.tuple:
+    """A pointer to the first pixel of each thread's head, and the stride between pixels."""
     at = batch * (N.value_batch >> 1) + view * (N.value_view >> 1) + head.to(tl.int64) * (N.value_head >> 1)
-    return value + at * C.value_unit
+    stride = tl.full((), C.pixel_stride, tl.int64)
+    if C.pixel_stride == 0:
+        stride = tl.cast(N.value_pixel >> 1, tl.int64) * C.value_unit
+    return value + at * C.value_unit, stride
 
 
 @triton.jit
 def gather(
-    maps: tl.tensor, pixel: tl.tensor, inside: tl.tuple, width: tl.tensor, channels: tl.tensor, C: tl.constexpr
+    maps: tl.tuple, pixel: tl.tensor, inside: tl.tuple, width: tl.tensor, channels: tl.tensor, C: tl.constexpr
 ) -> tl.tuple:
     """One chunk of each corner's row. One outside the map is zero and is not read."""
-    pointers = corner_pointers(maps, pixel, width, channels, C.pixel_stride)
+    pointers = corner_pointers(maps, pixel, width, channels)
     rows = ()
     for corner in tl.static_range(len(inside)):
         rows = rows + (widen(tl.load(pointers[corner], in_row(inside[corner], channels, C), other=0), C),)

@@ -86,7 +86,7 @@ def forward_kernel(
 @triton.jit
 def _add_sample(
     totals: tl.tuple,
-    maps: tl.tensor,
+    maps: tl.tuple,
     pixel: tl.tensor,
     inside: tl.tuple,
     factors: tl.tuple,

@@ -18,11 +18,9 @@ def _target() -> Any:
 def dot_precision(dtype: torch.dtype) -> str:
     """How to multiply an fp32 matrix by one of `dtype`, without losing bits that a result of `dtype` would show."""
     target = _target()
-    if target is None:  # The interpreter cannot multiply in bf16.
-        return "halves" if dtype == torch.float16 else "ieee"
-    if target.backend != "cuda" or target.arch < 80:
+    if target is not None and (target.backend != "cuda" or target.arch < 80):
         return "ieee"
-    return "halves" if dtype.itemsize == 2 else "tf32x3"
+    return "halves" if dtype == torch.bfloat16 else "tf32x3"  # Small weights would underflow in fp16.
 
 
 class Launch:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from triton_deform.kernels.threads import unstack, widen
+from triton_deform.kernels.threads import INTERPRETED, unstack, widen
 
 
 class Run(NamedTuple):
@@ -68,7 +68,10 @@ def _product(spread: tl.tensor, grad: tl.tensor, C: tl.constexpr, T: tl.constexp
     """Tensor cores take few bits of a number, so a wider one goes in as a high and a low part."""
     if T.precision == "halves":
         high = spread.to(grad.dtype)
-        return tl.dot(high, grad, tl.dot((spread - widen(high, C)).to(grad.dtype), grad))
+        low = (spread - widen(high, C)).to(grad.dtype)
+        if INTERPRETED:  # The interpreter cannot multiply in bf16.
+            high, low, grad = widen(high, C), widen(low, C), widen(grad, C)
+        return tl.dot(high, grad, tl.dot(low, grad))
     else:
         return tl.dot(spread, widen(grad, C), input_precision=T.precision)
 

@@ -71,6 +71,16 @@ def check_features(name: str, tensor: object, axes: list[tuple[object, ...]], la
     return expect(name, tensor, axes, dtypes, weight.device)
 
 
+def with_position(query: Tensor, position: object, axes: list[tuple[object, ...]], layer: nn.Module) -> Tensor:
+    """`query + query_pos`, if there is one."""
+    if position is None:
+        return query
+    placed = query + expect("query_pos", position, axes, device=query.device)
+    if placed.dtype != query.dtype:
+        check_features("query_pos", position, axes, layer)
+    return placed
+
+
 def renamed(error: ValueError | TypeError, **names: str) -> Exception:
     """An operator's error, with the arguments named as the module's caller knows them."""
     message = str(error)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from triton_deform.checks import expect
 from triton_deform.functional import Backend, LevelStarts, SpatialShapes, spatial_cross_attn
-from triton_deform.nn.projections import MASKS, Projections, check_features, reset_projection
+from triton_deform.nn.projections import MASKS, Projections, check_features, reset_projection, with_position
 
 
 class SpatialCrossAttention(nn.Module):
@@ -71,8 +71,6 @@ class SpatialCrossAttention(nn.Module):
         value = check_features(name, value, [cameras, ("S",), batch, width], inner.value_proj)
         if residual is not None:
             expect("residual", residual, [batch, queries, width], device=device)
-        if query_pos is not None:
-            expect("query_pos", query_pos, [(*batch, 1), queries, width], device=device)
         if key_padding_mask is not None:
             expect("key_padding_mask", key_padding_mask, [cameras, ("S", value.shape[1]), batch], MASKS, device)
         axes = [cameras, batch, queries]
@@ -81,7 +79,8 @@ class SpatialCrossAttention(nn.Module):
         inner.check_levels("spatial_shapes", spatial_shapes)
         assert spatial_shapes is not None
 
-        offsets, logits = inner.project_query(query if query_pos is None else query + query_pos)
+        placed = with_position(query, query_pos, [(*batch, 1), queries, width], inner.sampling_offsets)
+        offsets, logits = inner.project_query(placed)
         sampled = spatial_cross_attn(
             inner.project_value(value, key_padding_mask).permute(2, 0, 1, 3, 4),
             spatial_shapes,

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from triton_deform.checks import expect
 from triton_deform.functional import Backend, LevelStarts, SpatialShapes, temporal_self_attn
-from triton_deform.nn.projections import MASKS, Projections, check_features, reset_projection
+from triton_deform.nn.projections import MASKS, Projections, check_features, reset_projection, with_position
 
 
 class TemporalSelfAttention(Projections):
@@ -80,8 +80,6 @@ class TemporalSelfAttention(Projections):
         device, rows, length = query.device, ("B·T", batch * frames), ("Q", queries)
         if identity is not None:
             expect("identity", identity, axes(("B", batch), length), device=device)
-        if query_pos is not None:
-            expect("query_pos", query_pos, axes(("B", batch, 1), length), device=device)
         if key_padding_mask is not None:
             expect("key_padding_mask", key_padding_mask, [(*rows, 1), length], MASKS, device)
             key_padding_mask = by_frame(key_padding_mask.expand(batch * frames, -1))
@@ -96,7 +94,7 @@ class TemporalSelfAttention(Projections):
             check_features("value", value, axes(rows, length), self.value_proj)
             queue = by_frame(batch_first(value))
         history = queue.expand(-1, frames, -1, -1).unbind(1)[:-1]
-        current = batch_first(query if query_pos is None else query + query_pos)
+        current = batch_first(with_position(query, query_pos, axes(("B", batch, 1), length), self.sampling_offsets))
         offsets, logits = self.project_query(torch.cat([*history, current], -1), frame_axis=True)
         sampled = temporal_self_attn(
             self.project_value(queue, key_padding_mask).expand(-1, frames, -1, -1, -1),

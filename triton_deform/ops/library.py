@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_deform.checks import describe
+from triton_deform.checks import check_levels, describe, read_shapes
 from triton_deform.ops.plans import plan_for
 from triton_deform.problem import Options, Tensors
 
@@ -14,10 +14,10 @@ _ARGUMENTS = (
     "Tensor value, Tensor? references, Tensor offsets, Tensor logits, Tensor? visible, Tensor? shapes, Tensor? starts, "
     "str operator, SymInt[] sizes, int[] points, str sampling, float offset_scale, SymInt[] grid, str backend"
 )
-_library = torch.library.Library("triton_deform", "DEF")
-_library.define(f"attend({_ARGUMENTS}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
+LIBRARY = torch.library.Library("triton_deform", "DEF")
+LIBRARY.define(f"attend({_ARGUMENTS}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
 # A gradient that `needs` does not ask for comes back as an empty tensor.
-_library.define(
+LIBRARY.define(
     f"attend_backward(Tensor grad_out, bool[] needs, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
@@ -44,7 +44,10 @@ def _backward(grad_out: Tensor, needs: list[bool], *arguments: Any) -> tuple[Ten
 
 def _fake_forward(*arguments: Any) -> Tensor:
     tensors, options = unpack(arguments)
-    return tensors.value.new_empty(describe(tensors, options).output_shape)
+    problem = describe(tensors, options)
+    if options.sizes and all(type(size) is int for size in (*options.sizes, problem.pixels)):
+        check_levels(read_shapes(tensors, options), None, problem.pixels)
+    return tensors.value.new_empty(problem.output_shape)
 
 
 def _fake_backward(grad_out: Tensor, needs: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
@@ -90,6 +93,6 @@ for _name, _real, _fake, _vmap in (
     ("attend", _forward, _fake_forward, _vmap_forward),
     ("attend_backward", _backward, _fake_backward, _vmap_backward),
 ):
-    _library.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"triton_deform::{_name}", _fake, lib=_library)
-    torch.library.register_vmap(f"triton_deform::{_name}", _vmap, lib=_library)
+    LIBRARY.impl(_name, _real, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"triton_deform::{_name}", _fake, lib=LIBRARY)
+    torch.library.register_vmap(f"triton_deform::{_name}", _vmap, lib=LIBRARY)

@@ -4,6 +4,7 @@ import functools
 import logging
 import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -34,9 +35,12 @@ def gpu_timer(trial: Trial) -> float:
     return 1000 * triton.testing.do_bench(trial, warmup=3, rep=20, return_mode="median")
 
 
-def trials(problem: Problem, needs: Needs) -> Callable[[Config], Trial]:
+def trials(problem: Problem, needs: Needs, gpu_shapes: bool = False) -> Callable[[Config], Trial]:
     """The pass on seeded inputs of the call's shapes. It writes only to buffers of its own."""
     tensors = workloads.inputs(problem)
+    if gpu_shapes:  # as the caller has them, which can cost the binned pass a wider sort key
+        tensors = tensors._replace(shapes=torch.tensor(problem.shapes, device=problem.device))
+        problem = replace(problem, shapes=None)
     layout, arguments = Layout(problem, tensors), []
     if needs:
         generator = torch.Generator(problem.device).manual_seed(1)

@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -25,11 +26,11 @@ FORWARD_SECONDS, BACKWARD_SECONDS = 5.0, 10.0  # for the search on first use
 generation = 0  # Plans choose again when this changes.
 
 _log = logging.getLogger("triton_deform")
-_searching = threading.RLock()
+_searching = threading.Lock()
 _chosen: dict[tuple[Path, str], Config] = {}
 _overrides: dict[bool, Config | None] = {False: None, True: None}  # by whether the pass is backward
 _autotune: bool | None = None
-_recorded: dict[tuple[torch.device, str], tuple[Problem, Needs]] | None = None
+_recorded: dict[tuple[torch.device, str], tuple[Problem, Needs, bool]] | None = None
 
 
 def choose(problem: Problem, tensors: Tensors, needs: Needs, deterministic: bool) -> tuple[Config, bool]:
@@ -42,7 +43,7 @@ def choose(problem: Problem, tensors: Tensors, needs: Needs, deterministic: bool
     key, table = candidates.key(problem, needs), store.user_table(gpu)
     capturing = is_capturing()
     if _recorded is not None and not capturing and (readable := _with_shapes(problem, tensors)):
-        _recorded.setdefault((problem.device, key), (readable, needs))
+        _recorded.setdefault((problem.device, key), (readable, needs, problem.shapes is None))
     with _searching:
         config = (
             _chosen.get((table, key)) or store.read(table).get(key) or store.read(store.shipped_table(gpu)).get(key)
@@ -52,7 +53,7 @@ def choose(problem: Problem, tensors: Tensors, needs: Needs, deterministic: bool
                 return fallback, True
             if capturing or (readable := _with_shapes(problem, tensors)) is None:
                 return fallback, False
-            config = _first_use(readable, needs) or fallback
+            config = _first_use(readable, needs, problem.shapes is None) or fallback
         _chosen[table, key] = config
     return config, True
 
@@ -85,8 +86,11 @@ def _with_shapes(problem: Problem, tensors: Tensors) -> Problem | None:
     return replace(problem, shapes=shapes)
 
 
-def _first_use(problem: Problem, needs: Needs) -> Config | None:
-    result = tune_pass(problem, needs, BACKWARD_SECONDS if needs else FORWARD_SECONDS, wide=False)
+def _first_use(problem: Problem, needs: Needs, gpu_shapes: bool) -> Config | None:
+    budget = BACKWARD_SECONDS if needs else FORWARD_SECONDS
+    # A new thread has none of the caller's modes: vmap, for one, forbids random numbers.
+    with ThreadPoolExecutor(1) as thread:
+        result = thread.submit(tune_pass, problem, needs, budget, wide=False, gpu_shapes=gpu_shapes).result()
     if result is not None:
         _log.warning("triton_deform tuned %s", describe_result(problem, needs, result))
     return result and result.config
@@ -98,7 +102,12 @@ def describe_result(problem: Problem, needs: Needs, result: "Result") -> str:
 
 
 def tune_pass(
-    problem: Problem, needs: Needs, budget: float, wide: bool = True, timer: "Timer | None" = None
+    problem: Problem,
+    needs: Needs,
+    budget: float,
+    wide: bool = True,
+    timer: "Timer | None" = None,
+    gpu_shapes: bool = False,
 ) -> "Result | None":
     """Search one pass and, on a GPU, store the result. Returns None if memory ran out."""
     from triton_deform.tuning import search
@@ -109,11 +118,11 @@ def tune_pass(
         configs = list(dict.fromkeys([configs[0], stored, *configs]))  # A short search must not lose a long one's find.
     try:
         with (
-            _searching,
             torch.cuda.device(problem.device.index if problem.device.type == "cuda" else -1),
             tqdm(configs, "backward" if needs else "forward", leave=False, disable=None if wide else True) as progress,
         ):
-            result = search.search(search.trials(problem, needs), progress, timer or search.gpu_timer, budget)
+            trials = search.trials(problem, needs, gpu_shapes)
+            result = search.search(trials, progress, timer or search.gpu_timer, budget)
     except torch.OutOfMemoryError:
         _log.warning("triton_deform has too little memory to tune [%s], and uses its heuristic.", key)
         return None
@@ -175,7 +184,7 @@ def tune(budget: float = 60.0) -> Iterator[dict[str, "Result"]]:
         _log.warning(
             "triton_deform has nothing to tune: no call ran on a GPU, without an override or deterministic mode."
         )
-    for (_, key), (problem, needs) in calls.items():
-        if (result := tune_pass(problem, needs, budget)) is not None:
+    for (_, key), (problem, needs, gpu_shapes) in calls.items():
+        if (result := tune_pass(problem, needs, budget, gpu_shapes=gpu_shapes)) is not None:
             results[key] = result
             tqdm.write(describe_result(problem, needs, result))

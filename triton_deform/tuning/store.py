@@ -55,7 +55,7 @@ def write(path: Path, gpu: str, key: str, config: Config, **notes: Any) -> bool:
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, NotImplementedError) as error:  # the last from a file system without locks
         _report(path, error)
         return False
     return True
