@@ -86,27 +86,27 @@ class TorchPlan:
 
     def backward(self, tensors: Tensors, grad_out: Tensor, needs: Needs) -> Gradients:
         inputs, tensors = tensors[:4], self.problem.canonical(tensors)
-        grads = [
+        problem, share = self.problem, self._share(tensors)
+        grads = [None] + [
             tensor.new_zeros(tensor.shape, dtype=self.dtype) if need and tensor is not None else None
-            for tensor, need in zip(tensors[:4], needs, strict=True)
+            for tensor, need in zip(tensors[1:4], needs[1:], strict=True)
         ]
-        share, grad_value = self._share(tensors), grads[0]
         table = self._new_table() if any(needs[1:]) else None
-        grad_table = self._new_table() if needs[0] else None
+        # The value's rows, and a spare one that takes what lands on a border.
+        spare = tensors.value.numel() // problem.channels
+        grad_rows = self.size.new_zeros(spare + 1, problem.channels) if needs[0] else None
         for group, view in self._groups():
             if table is not None:
                 self._fill(table, tensors.value[group, view])
+            targets = None if grad_rows is None else self._targets(group, view, spare)
             for rows in self._chunks(tensors, group, view):
                 samples, grad = self._samples(tensors, group, view, rows), grad_out[rows].to(self.dtype)
-                grad = (grad if share is None else grad * share[rows]).contiguous().view(-1, self.problem.channels)
+                grad = (grad if share is None else grad * share[rows]).contiguous().view(-1, problem.channels)
                 if table is not None:
                     self._point_gradients(tensors, view, rows, samples, self._dots(table, grad, samples), grads)
-                if grad_table is not None:
-                    self._scatter(grad_table, grad, samples)
-            if grad_table is not None and grad_value is not None:
-                for inside, level in self._levels(grad_table, grad_value[group, view]):
-                    level.copy_(inside)
-                grad_table.zero_()
+                if grad_rows is not None and targets is not None:
+                    self._scatter(grad_rows, targets, grad, samples)
+        grads[0] = None if grad_rows is None else grad_rows[:spare]
         return tuple(
             None if grad is None or given is None else finish(given, grad)
             for given, grad, finish in zip(inputs, grads, (_like, reference_gradient, _like, _like), strict=True)
@@ -130,18 +130,23 @@ class TorchPlan:
         problem = self.problem
         return self.size.new_zeros(min(self.group, problem.batch) * self.area * problem.heads, problem.channels)
 
-    def _levels(self, table: Tensor, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each level as a (b, H, W, M, D) view of a table and of flattened maps (b, S, M, D)."""
+    def _fill(self, table: Tensor, flat: Tensor) -> None:
+        """Copy flattened maps (b, S, M, ...) to their places in a table."""
         table = table.view(-1, self.area, *flat.shape[2:])[: len(flat)]
         levels = flat.split([height * width for height, width in self.shapes], 1)
         for (height, width), first, level in zip(self.shapes, self.firsts, levels, strict=True):
             pitch = width + BORDER
             lines = table.narrow(1, first + BORDER * pitch, height * pitch).unflatten(1, (height, pitch))
-            yield lines[:, :, BORDER:], level.unflatten(1, (height, width))
+            lines[:, :, BORDER:] = level.unflatten(1, (height, width))
 
-    def _fill(self, table: Tensor, flat: Tensor) -> None:
-        for inside, level in self._levels(table, flat):
-            inside.copy_(level)
+    def _targets(self, group: slice, view: int, spare: int) -> Tensor:
+        """The value's row for each row of a table."""
+        problem, device = self.problem, self.problem.device
+        planes = torch.arange(group.start, group.stop, device=device) * problem.views + view
+        own = torch.arange(problem.pixels * problem.heads, device=device).view(problem.pixels, problem.heads)
+        targets = own.new_full((len(planes) * self.area * problem.heads,), spare)
+        self._fill(targets, planes[:, None, None] * own.numel() + own)
+        return targets
 
     def _chunks(self, tensors: Tensors, group: slice, view: int) -> Iterator[Rows]:
         count = max(1, CHUNK_SAMPLES // (self.problem.heads * self.problem.samples))
@@ -162,9 +167,9 @@ class TorchPlan:
         return planes.new_empty(planes.shape, dtype=self.dtype).copy_(planes).flatten(3)
 
     def _references(self, references: Tensor, view: int, rows: Rows) -> Tensor:
-        """Each sample's reference, (2 or 4, b, q, M·K)."""
-        own = references[:, view][rows].movedim(-1, 0).to(self.dtype)[..., self.source]
-        return own.repeat(1, 1, 1, self.problem.heads)
+        """Each sample's reference, (2 or 4, b, q, M·K or 1)."""
+        own = references[:, view][rows].movedim(-1, 0).to(self.dtype)
+        return own if own.shape[-1] == 1 else own[..., self.source].repeat(1, 1, 1, self.problem.heads)
 
     def _samples(self, tensors: Tensors, group: slice, view: int, rows: Rows) -> _Samples:
         problem, frame = self.problem, view % self.problem.frames
@@ -252,7 +257,7 @@ class TorchPlan:
                 grad_weight.mul_(weight).addcmul_(weight, grad_weight.sum(-1, keepdim=True), value=-1)
             grad_logits[:, :, :, frame][rows] += grad_weight
 
-    def _scatter(self, grad_table: Tensor, grad: Tensor, samples: _Samples) -> None:
+    def _scatter(self, grad_rows: Tensor, targets: Tensor, grad: Tensor, samples: _Samples) -> None:
         cells, order = samples.cell.flatten().sort(stable=True)
         counts = cells.unique_consecutive(return_counts=True)[1]
         firsts = counts.cumsum(0).sub_(counts)
@@ -261,14 +266,18 @@ class TorchPlan:
         for cell, factor in zip(self._corners(samples), self._factors(samples, samples.weight), strict=True):
             factor = factor.flatten().index_select(0, order)
             bag = F.embedding_bag(owners, grad, firsts, mode="sum", per_sample_weights=factor)
-            rows = cell.flatten().index_select(0, leaders).long()
-            grad_table.index_copy_(0, rows, bag.add_(grad_table.index_select(0, rows)))
+            rows = targets.index_select(0, cell.flatten().index_select(0, leaders))
+            grad_rows.index_copy_(0, rows, bag.add_(grad_rows.index_select(0, rows)))
 
 
 def _softmax(logits: Tensor) -> Tensor:
     """Several times faster than `Tensor.softmax` over a short axis."""
-    weights = (logits - logits.amax(-1, keepdim=True)).exp_()
-    return weights.div_(weights.sum(-1, keepdim=True))
+    if logits.shape[-1] >= 16:
+        weights = (logits - logits.amax(-1, keepdim=True)).exp_()
+        return weights.div_(weights.sum(-1, keepdim=True))
+    planes = logits.movedim(-1, 0).clone(memory_format=torch.contiguous_format)
+    planes.sub_(planes.amax(0)).exp_()
+    return planes.div_(planes.sum(0)).movedim(0, -1)
 
 
 def _like(given: Tensor, grad: Tensor) -> Tensor:
