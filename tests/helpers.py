@@ -11,6 +11,7 @@ ALL = (True,) * 4
 
 # name: (workload, whether through the plain operator, changes to the problem)
 VARIANTS = {
+    "boxes-one-level": ("Q=7,levels=3x5,M=2,D=8,P=2,box=1", False, {}),
     "plain": ("B=2,levels=3x5+2x1,M=1,D=8,P=2", True, {}),
     "plain-ragged": ("Q=7,levels=3x5+4x2,M=2,D=8,P=1+2", True, {}),
     "plain-discrete": ("Q=7,levels=3x5+4x2,M=2,D=8,P=2", True, {"discrete": True}),
@@ -48,9 +49,12 @@ def run(problem, tensors, backend, grad_out=None, needs=ALL):
 
 
 def assert_right(problem, tensors, backend, grad_out=None, needs=ALL):
-    """The output and each gradient meet the numerical contract and have their input's dtype. Returns them."""
+    """The output and each gradient meet the numerical contract and have their input's dtype, and no input changes."""
     grad_out = accuracy.smooth_grad_out(problem, tensors) if grad_out is None else grad_out
+    inputs = [tensor for tensor in (*tensors, grad_out) if tensor is not None]
+    before = [tensor.clone() for tensor in inputs]
     results = run(problem, tensors, backend, grad_out, needs)
+    torch.testing.assert_close(inputs, before, rtol=0, atol=0, equal_nan=True)
     assert_results(problem, tensors, grad_out, results)
     return results
 

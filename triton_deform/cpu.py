@@ -247,7 +247,7 @@ class TorchPlan:
             if grad_offsets is not None:
                 if problem.box:
                     assert tensors.references is not None
-                    grad_xy *= self._references(tensors.references, view, rows)[2:].nan_to_num_(0, 0, 0) * self.box_step
+                    grad_xy *= self._references(tensors.references, view, rows)[2:].nan_to_num(0, 0, 0) * self.box_step
                 for axis in range(2):
                     grad_offsets[:, :, :, frame, :, axis][rows] += grad_xy[axis].view(shape)
         if grad_logits is not None:

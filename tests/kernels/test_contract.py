@@ -178,7 +178,7 @@ def test_a_stride_0_grad_output(backend):
     assert_right(problem, tensors, backend, torch.ones((), device=DEVICE).expand(problem.output_shape))
 
 
-@pytest.mark.parametrize("name", ["plain-ragged", "points", "boxes"])
+@pytest.mark.parametrize("name", ["plain-ragged", "points", "boxes", "boxes-one-level"])
 def test_a_wild_location_is_outside_the_map(name, backend):
     problem, tensors = variant(name)
     offsets = tensors.offsets.clone()
