@@ -18,6 +18,7 @@ from triton_deform.problem import SCA, Gradients, Needs, Problem, Tensors, refer
 BORDER = 2  # A sample clamped to two pixels before a map touches only zeros.
 CHUNK_SAMPLES = 2**17  # The temporaries of this many samples stay in a CPU's cache.
 TABLE_ELEMENTS = 2**22  # Small samples of a batch share a table up to this size.
+RADIX_KEYS = 2**15  # From this many keys on, torch sorts by radix on a CPU, several times faster.
 
 Rows = tuple[Any, Any]  # Indexes the (B, Q) axes and leaves two axes: a pair of slices or of index tensors.
 
@@ -258,7 +259,7 @@ class TorchPlan:
             grad_logits[:, :, :, frame][rows] += grad_weight
 
     def _scatter(self, grad_rows: Tensor, targets: Tensor, grad: Tensor, samples: _Samples) -> None:
-        cells, order = samples.cell.flatten().sort(stable=True)
+        cells, order = _sort(samples.cell.flatten())
         counts = cells.unique_consecutive(return_counts=True)[1]
         firsts = counts.cumsum(0).sub_(counts)
         owners = order.int().div_(self.problem.samples, rounding_mode="trunc")
@@ -268,6 +269,15 @@ class TorchPlan:
             bag = F.embedding_bag(owners, grad, firsts, mode="sum", per_sample_weights=factor)
             rows = targets.index_select(0, cell.flatten().index_select(0, leaders))
             grad_rows.index_copy_(0, rows, bag.add_(grad_rows.index_select(0, rows)))
+
+
+def _sort(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """A stable sort, padded to a radix sort's size where that is the faster one."""
+    count = len(keys)
+    if RADIX_KEYS // 4 <= count < RADIX_KEYS:
+        keys = torch.cat([keys, keys.max().expand(RADIX_KEYS - count)])
+    keys, order = keys.sort(stable=True)
+    return keys[:count], order[:count]
 
 
 def _softmax(logits: Tensor) -> Tensor:

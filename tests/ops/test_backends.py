@@ -81,3 +81,9 @@ def test_plans_do_not_pile_up(monkeypatch):
     for queries in range(1, 9):
         assert_right(*make(f"Q={queries},levels=3x3,M=1,D=5"), "torch")
         assert len(plans._plans) <= 3
+
+
+@pytest.mark.parametrize("keys", [2**7, 2**8, 2**9, 2**10])
+def test_the_pytorch_backend_with_a_padded_sort(keys, monkeypatch):
+    monkeypatch.setattr(cpu, "RADIX_KEYS", keys)
+    assert_right(*make("Q=25,levels=3x4+2x2,M=1,D=5"), "torch")  # 200 samples
