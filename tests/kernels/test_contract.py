@@ -11,18 +11,23 @@ from hypothesis import strategies as st
 import triton_deform
 from tests.helpers import ALL, DEVICE, OPERATORS, VARIANTS, assert_right, make, run, variant
 from triton_deform import accuracy, tuning
+from triton_deform.cpu import maps
+from triton_deform.ops import plans
 
 NAN, INF = float("nan"), float("inf")
 
 
-@pytest.fixture(params=["triton", "binned", "torch"])
-def backend(request):
+@pytest.fixture(params=["triton", "binned", "torch", "sparse"])
+def backend(request, monkeypatch):
+    if request.param == "sparse":  # PyTorch, copying only the sampled rows
+        monkeypatch.setattr(maps, "SPARSE", 0)
+        monkeypatch.setattr(plans, "_plans", {})
     binned = request.param == "binned"
     with tuning.override(backward=tuning.Config(algorithm="binned") if binned else None):
-        yield "triton" if binned else request.param
+        yield {"binned": "triton", "sparse": "torch"}.get(request.param, request.param)
 
 
-both = pytest.mark.parametrize("which", ["triton", "torch"])
+unbinned = pytest.mark.parametrize("backend", ["triton", "torch", "sparse"], indirect=True)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -36,7 +41,7 @@ def test_every_dtype(name, dtype, backend):
     assert_right(*variant(name, dtype), backend)
 
 
-@both
+@unbinned
 @pytest.mark.parametrize(
     "dtypes",
     [
@@ -45,8 +50,8 @@ def test_every_dtype(name, dtype, backend):
         (torch.float64, torch.float32, torch.bfloat16, torch.float16),
     ],
 )
-def test_mixed_dtypes(dtypes, which):
-    assert_right(*variant("boxes", dtypes=dtypes), which)
+def test_mixed_dtypes(dtypes, backend):
+    assert_right(*variant("boxes", dtypes=dtypes), backend)
 
 
 @pytest.mark.parametrize("channels", [1, 12, 14, 30, 71, 1025, 3096])
@@ -57,7 +62,7 @@ def test_any_head_size(channels, backend):
     )
 
 
-@both
+@unbinned
 @pytest.mark.parametrize(
     "text",
     [
@@ -69,8 +74,8 @@ def test_any_head_size(channels, backend):
         "N=40,Z=1,Q=3,levels=2x3,M=1,D=4,P=1",
     ],
 )
-def test_odd_sizes(text, which):
-    assert_right(*make(text), which)
+def test_odd_sizes(text, backend):
+    assert_right(*make(text), backend)
 
 
 @pytest.mark.parametrize("batch", [65, 96, 154, 70_000])
@@ -78,10 +83,10 @@ def test_any_batch_on_the_default_backend(batch):
     assert_right(*make(f"B={batch},Q=2,levels=2x3,M=2,D=2,P=1"), "auto")
 
 
-@both
+@unbinned
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize("axis", ["batch", "queries"])
-def test_empty_calls(name, axis, which):
+def test_empty_calls(name, axis, backend):
     problem, tensors = variant(name)
     value, references, offsets, logits, visible, *_ = tensors
     if axis == "batch":
@@ -91,7 +96,7 @@ def test_empty_calls(name, axis, which):
         visible = None if visible is None else visible[..., :0]
         tensors = tensors._make((value, references, offsets[:, :0], logits[:, :0], visible, None, None))
     shape = replace(problem, **{axis: 0}).output_shape
-    results = run(problem, tensors, which, torch.ones(shape, device=DEVICE))
+    results = run(problem, tensors, backend, torch.ones(shape, device=DEVICE))
     assert results["output"].shape == shape
     assert results["grad_value"].shape == tensors.value.shape and not results["grad_value"].any()
 
@@ -102,12 +107,12 @@ def test_any_subset_of_gradients(backend):
         assert len(assert_right(problem, tensors, backend, needs=needs)) == 1 + sum(needs)
 
 
-@both
+@unbinned
 @pytest.mark.parametrize("name", ["boxes", "tsa", "sca"])
-def test_references_broadcast(name, which):
+def test_references_broadcast(name, backend):
     problem, tensors = variant(name)
     index = {"boxes": (slice(1), slice(None), slice(1)), "tsa": (slice(1), slice(1)), "sca": slice(1)}[name]
-    assert_right(problem, tensors._replace(references=tensors.references[index]), which)
+    assert_right(problem, tensors._replace(references=tensors.references[index]), backend)
 
 
 def test_a_value_expanded_over_frames(backend):
@@ -115,29 +120,29 @@ def test_a_value_expanded_over_frames(backend):
     assert_right(problem, tensors._replace(value=tensors.value[:, :1].expand_as(tensors.value)), backend)
 
 
-@both
-def test_gradcheck(which):
+@unbinned
+def test_gradcheck(backend):
     for text, plain in [("Q=2,levels=2x3,M=1,D=2,P=1", True), ("T=2,Q=2,levels=3x4,M=1,D=2,P=2,box=1", False)]:
         problem, tensors = make(text, plain, torch.float64)
         names = [name for name in tensors._fields[:4] if getattr(tensors, name) is not None]
         leaves = [getattr(tensors, name).requires_grad_() for name in names]
 
         def call(*leaves, problem=problem, tensors=tensors, names=names):
-            return accuracy.operator(problem, which)(tensors._replace(**dict(zip(names, leaves, strict=True))))
+            return accuracy.operator(problem, backend)(tensors._replace(**dict(zip(names, leaves, strict=True))))
 
         assert torch.autograd.gradcheck(call, leaves, fast_mode=True, nondet_tol=1e-12)
 
 
-@both
-def test_values_worked_out_by_hand(which):
+@unbinned
+def test_values_worked_out_by_hand(backend):
     value = torch.tensor([1.0, 2, 3, 10, 20, 30], device=DEVICE).view(1, 6, 1, 1)  # 2 lines of 3
     points = [[1 / 6, 0.25], [5 / 6, 0.75], [0.5, 0.5], [0, 0.25], [1, 1], [2 / 3, 0.25]]
     locations = torch.tensor(points, device=DEVICE).view(1, 6, 1, 1, 1, 2)
     weights = torch.full((1, 6, 1, 1, 1), 2.0, device=DEVICE)
-    out = triton_deform.ms_deform_attn(value, [(2, 3)], locations, weights, backend=which)
+    out = triton_deform.ms_deform_attn(value, [(2, 3)], locations, weights, backend=backend)
     assert out.flatten().tolist() == pytest.approx([2, 60, 22, 1, 15, 5], abs=1e-5)
     locations[0, :, 0, 0, 0] = torch.tensor([[0.1, 0.1], [0.2, 0.2], [0.2, 0.3], [-9, 9], [INF, -INF], [NAN, NAN]])
-    out = triton_deform.ms_deform_attn(value, [(2, 3)], locations, weights, sampling="discrete", backend=which)
+    out = triton_deform.ms_deform_attn(value, [(2, 3)], locations, weights, sampling="discrete", backend=backend)
     assert out.flatten().tolist() == [2, 4, 40, 20, 6, 2]
 
 
@@ -214,24 +219,24 @@ def test_nan_in_a_pixel_shows_only_where_it_is_sampled(backend):
     assert results["grad_value"].isfinite().all()
 
 
-@both
+@unbinned
 @pytest.mark.parametrize("name", ["plain", "points", "sca"])
 @pytest.mark.parametrize("wild", [NAN, INF])
-def test_a_wild_weight_shows_even_outside_the_map(name, wild, which):
+def test_a_wild_weight_shows_even_outside_the_map(name, wild, backend):
     problem, tensors = variant(name)
     tensors.offsets[0, -1] = 1e9
     tensors.logits[0, -1, :, 0, 0] = wild
-    finite = accuracy.operator(problem, which)(tensors).isfinite()
+    finite = accuracy.operator(problem, backend)(tensors).isfinite()
     assert not finite[0, -1].any() and finite[0, :-1].all()
 
 
-@both
-def test_extreme_logits(which):
+@unbinned
+def test_extreme_logits(backend):
     problem, tensors = variant("points")
     tensors.logits[:, :, 0] += 3000
     tensors.logits[:, :, 1] -= 3000
     tensors.logits[:, 0, :, 0] = -INF
-    assert all(result.isfinite().all() for result in assert_right(problem, tensors, which).values())
+    assert all(result.isfinite().all() for result in assert_right(problem, tensors, backend).values())
 
 
 def test_unseen_cameras_never_reach_the_result(backend):
@@ -255,12 +260,12 @@ def test_half_precision_gradients_are_summed_in_fp32(dtype, backend):
     assert grad["grad_value"].flatten().tolist() == [4096, 0, 0, 0]
 
 
-@both
-def test_autocast_changes_nothing(which):
+@unbinned
+def test_autocast_changes_nothing(backend):
     problem, tensors = make("Q=9,levels=1x200,M=1,D=4,P=1", plain=True)
     with torch.autocast(DEVICE, torch.bfloat16):
-        results = run(problem, tensors, which, needs=ALL)
-    torch.testing.assert_close(results, assert_right(problem, tensors, which))
+        results = run(problem, tensors, backend, needs=ALL)
+    torch.testing.assert_close(results, assert_right(problem, tensors, backend))
 
 
 def test_tiny_weights_under_a_loss_scale_in_fp16(backend):
@@ -269,9 +274,9 @@ def test_tiny_weights_under_a_loss_scale_in_fp16(backend):
     assert_right(problem, tensors._replace(logits=tensors.logits * 1e-6), backend, grad_out)
 
 
-@both
-def test_a_lazily_negated_value(which):
+@unbinned
+def test_a_lazily_negated_value(backend):
     problem, tensors = make("Q=3,levels=2x3,M=2,D=1,P=1")
     negated = tensors._replace(value=torch.complex(tensors.value, tensors.value).conj().imag)
-    call = accuracy.operator(problem, which)
+    call = accuracy.operator(problem, backend)
     torch.testing.assert_close(call(negated), -call(tensors))

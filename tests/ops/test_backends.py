@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.helpers import OPERATORS, assert_right, make, run, variant
-from triton_deform import cpu
+from triton_deform.cpu import maps, plan
 from triton_deform.ops import plans
 
 
@@ -63,9 +63,11 @@ def test_a_kernel_failure_is_raised(monkeypatch):
 
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize(("samples", "elements"), [(12, 1), (12, 10**6), (10**6, 1)])
-def test_the_pytorch_backend_in_chunks(name, samples, elements, monkeypatch):
-    monkeypatch.setattr(cpu, "CHUNK_SAMPLES", samples)
-    monkeypatch.setattr(cpu, "TABLE_ELEMENTS", elements)
+@pytest.mark.parametrize("sparse", [0, 10**6])
+def test_the_pytorch_backend_in_chunks(name, samples, elements, sparse, monkeypatch):
+    monkeypatch.setattr(maps, "SPARSE", sparse)
+    monkeypatch.setattr(plan, "CHUNK_SAMPLES", samples)
+    monkeypatch.setattr(maps, "TABLE_ELEMENTS", elements)
     monkeypatch.setattr(plans, "_plans", {})
     assert_right(*variant(name), "torch")
 
@@ -85,5 +87,5 @@ def test_plans_do_not_pile_up(monkeypatch):
 
 @pytest.mark.parametrize("keys", [2**7, 2**8, 2**9, 2**10])
 def test_the_pytorch_backend_with_a_padded_sort(keys, monkeypatch):
-    monkeypatch.setattr(cpu, "RADIX_KEYS", keys)
+    monkeypatch.setattr(plan, "RADIX_KEYS", keys)
     assert_right(*make("Q=25,levels=3x4+2x2,M=1,D=5"), "torch")  # 200 samples

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from triton_deform.checks import check_levels, check_limits, describe, read_shapes
-from triton_deform.cpu import TorchPlan
+from triton_deform.cpu.plan import TorchPlan
 from triton_deform.problem import Gradients, Needs, Options, Problem, Tensors
 
 MAX_PLANS = 1024  # Multi-scale training meets new sizes for ever.

@@ -1,23 +1,20 @@
-"""The PyTorch backend: fast on a CPU, and portable to any device that has `embedding_bag`.
+"""Both passes as weighted bags of rows.
 
-Each map is copied into a table with a border of zeros, so that no corner needs a mask. A query's output is then a
-weighted bag of table rows. The value gradient is the transposed product: with the samples sorted by pixel, a pixel's
-gradient is a weighted bag of `grad_output` rows. No sum depends on scheduling, so the backend is deterministic.
+A query's output is a bag of the value's rows. The value gradient is the transposed product: with the samples sorted by
+pixel, a pixel's gradient is a bag of `grad_output` rows. No sum depends on scheduling, so the backend is deterministic.
 """
 
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from triton_deform.cpu.maps import BORDER, BorderedMaps, Reader
 from triton_deform.problem import SCA, Gradients, Needs, Problem, Tensors, reference_gradient
 
-BORDER = 2  # A sample clamped to two pixels before a map touches only zeros.
 CHUNK_SAMPLES = 2**17  # The temporaries of this many samples stay in a CPU's cache.
-TABLE_ELEMENTS = 2**22  # Small samples of a batch share a table up to this size.
 RADIX_KEYS = 2**15  # From this many keys on, torch sorts by radix on a CPU, several times faster.
 
 Rows = tuple[Any, Any]  # Indexes the (B, Q) axes and leaves two axes: a pair of slices or of index tensors.
@@ -26,7 +23,7 @@ Rows = tuple[Any, Any]  # Indexes the (B, Q) axes and leaves two axes: a pair of
 class _Samples(NamedTuple):
     """The samples of some queries in one view, each (b, q, M·K)."""
 
-    cell: Tensor  # table row of the top left corner
+    cell: Tensor  # of the top left corner
     fx: Tensor
     fy: Tensor
     weight: Tensor
@@ -35,23 +32,18 @@ class _Samples(NamedTuple):
 class TorchPlan:
     def __init__(self, problem: Problem) -> None:
         assert problem.shapes is not None
-        self.problem, self.shapes, self.dtype = problem, problem.shapes, problem.compute_dtype
-        # The border to the right of a row is the one to the left of the next, and likewise for levels.
-        areas = [(height + 2 * BORDER) * (width + BORDER) + BORDER for height, width in self.shapes]
-        *self.firsts, self.area = accumulate(areas, initial=0)
-        self.group = max(1, TABLE_ELEMENTS // (self.area * problem.heads * problem.channels))
-        self.index_dtype = torch.int32 if self.group * self.area * problem.heads < 2**31 else torch.int64
+        self.problem, self.dtype, self.maps = problem, problem.compute_dtype, BorderedMaps(problem)
+        self.index_dtype = self.maps.index_dtype
 
         def each_sample(values: list[Any], dtype: torch.dtype) -> Tensor:
             repeated = [item for item, count in zip(values, problem.points, strict=True) for _ in range(count)]
             return torch.tensor(repeated * problem.heads, dtype=dtype, device=problem.device)
 
-        pitches = [(width + BORDER) * problem.heads for _, width in self.shapes]
-        origins = [(first + BORDER) * problem.heads + BORDER * p for first, p in zip(self.firsts, pitches, strict=True)]
         heads = torch.arange(problem.heads, dtype=self.index_dtype, device=problem.device)
-        self.pitch = each_sample(pitches, self.index_dtype)
-        self.origin = each_sample(origins, self.index_dtype) + heads.repeat_interleave(problem.samples)
-        self.size = each_sample([shape[::-1] for shape in self.shapes], self.dtype).T.contiguous()[:, None, None]
+        self.pitch = each_sample(self.maps.pitches, self.index_dtype) * problem.heads
+        self.origin = each_sample(self.maps.origins, self.index_dtype) * problem.heads
+        self.origin += heads.repeat_interleave(problem.samples)
+        self.size = each_sample([shape[::-1] for shape in problem.shapes], self.dtype).T.contiguous()[:, None, None]
         self.box_step = each_sample([problem.offset_scale / count for count in problem.points], self.dtype)
         # The reference that each sample starts from.
         sources = [
@@ -66,15 +58,14 @@ class TorchPlan:
         out = torch.empty(problem.output_shape, dtype=self.dtype, device=problem.device)
         if problem.views > 1 or tensors.visible is not None:
             out.zero_()
-        share, table = self._share(tensors), self._new_table()
-        for group, view in self._groups():
-            self._fill(table, tensors.value[group, view])
+        share = self._share(tensors)
+        for (group, view), read in zip(self.maps.groups(), self.maps.readers(tensors.value), strict=True):
             for rows in self._chunks(tensors, group, view):
                 samples = self._samples(tensors, group, view, rows)
                 weight = samples.weight if share is None else samples.weight * share[rows]
                 total = None
                 for cell, factor in zip(self._corners(samples), self._factors(samples, weight), strict=True):
-                    factor = factor.view(-1, problem.samples)
+                    (table, cell), factor = read(cell), factor.view(-1, problem.samples)
                     bag = F.embedding_bag(cell.view_as(factor), table, mode="sum", per_sample_weights=factor)
                     total = bag if total is None else total.add_(bag)
                 assert total is not None
@@ -92,21 +83,21 @@ class TorchPlan:
             tensor.new_zeros(tensor.shape, dtype=self.dtype) if need and tensor is not None else None
             for tensor, need in zip(tensors[1:4], needs[1:], strict=True)
         ]
-        table = self._new_table() if any(needs[1:]) else None
-        # The value's rows, and a spare one that takes what lands on a border.
+        readers = self.maps.readers(tensors.value) if any(needs[1:]) else iter(())
+        # The value's rows, and a spare pixel that takes what lands on a border.
         spare = tensors.value.numel() // problem.channels
-        grad_rows = self.size.new_zeros(spare + 1, problem.channels) if needs[0] else None
-        for group, view in self._groups():
-            if table is not None:
-                self._fill(table, tensors.value[group, view])
-            targets = None if grad_rows is None else self._targets(group, view, spare)
+        grad_rows = self.size.new_zeros(spare + problem.heads, problem.channels) if needs[0] else None
+        for group, view in self.maps.groups():
+            read = next(readers, None)
+            planes = range(group.start * problem.views + view, group.stop * problem.views, problem.views)
+            locate = None if grad_rows is None else self.maps.locator(planes, spare)
             for rows in self._chunks(tensors, group, view):
                 samples, grad = self._samples(tensors, group, view, rows), grad_out[rows].to(self.dtype)
                 grad = (grad if share is None else grad * share[rows]).contiguous().view(-1, problem.channels)
-                if table is not None:
-                    self._point_gradients(tensors, view, rows, samples, self._dots(table, grad, samples), grads)
-                if grad_rows is not None and targets is not None:
-                    self._scatter(grad_rows, targets, grad, samples)
+                if read is not None:
+                    self._point_gradients(tensors, view, rows, samples, self._dots(read, grad, samples), grads)
+                if grad_rows is not None and locate is not None:
+                    self._scatter(grad_rows, locate, grad, samples)
         grads[0] = None if grad_rows is None else grad_rows[:spare]
         return tuple(
             None if grad is None or given is None else finish(given, grad)
@@ -121,33 +112,6 @@ class TorchPlan:
         if tensors.visible is not None:
             return tensors.visible.sum(1)[..., None].to(self.dtype).reciprocal()
         return self.size.new_full((), 1 / problem.views).expand(problem.batch, problem.queries, 1)
-
-    def _groups(self) -> Iterator[tuple[slice, int]]:
-        for first in range(0, self.problem.batch, self.group):
-            for view in range(self.problem.views):
-                yield slice(first, min(first + self.group, self.problem.batch)), view
-
-    def _new_table(self) -> Tensor:
-        problem = self.problem
-        return self.size.new_zeros(min(self.group, problem.batch) * self.area * problem.heads, problem.channels)
-
-    def _fill(self, table: Tensor, flat: Tensor) -> None:
-        """Copy flattened maps (b, S, M, ...) to their places in a table."""
-        table = table.view(-1, self.area, *flat.shape[2:])[: len(flat)]
-        levels = flat.split([height * width for height, width in self.shapes], 1)
-        for (height, width), first, level in zip(self.shapes, self.firsts, levels, strict=True):
-            pitch = width + BORDER
-            lines = table.narrow(1, first + BORDER * pitch, height * pitch).unflatten(1, (height, pitch))
-            lines[:, :, BORDER:] = level.unflatten(1, (height, width))
-
-    def _targets(self, group: slice, view: int, spare: int) -> Tensor:
-        """The value's row for each row of a table."""
-        problem, device = self.problem, self.problem.device
-        planes = torch.arange(group.start, group.stop, device=device) * problem.views + view
-        own = torch.arange(problem.pixels * problem.heads, device=device).view(problem.pixels, problem.heads)
-        targets = own.new_full((len(planes) * self.area * problem.heads,), spare)
-        self._fill(targets, planes[:, None, None] * own.numel() + own)
-        return targets
 
     def _chunks(self, tensors: Tensors, group: slice, view: int) -> Iterator[Rows]:
         count = max(1, CHUNK_SAMPLES // (self.problem.heads * self.problem.samples))
@@ -194,7 +158,7 @@ class TorchPlan:
         cell = y.mul_(self.pitch).add_(x, alpha=problem.heads).add_(self.origin)
         if group.stop - group.start > 1:
             batch = torch.arange(problem.batch, dtype=self.index_dtype, device=problem.device)[rows[0]] - group.start
-            cell += batch.view(len(cell), -1, 1) * (self.area * problem.heads)
+            cell += batch.view(len(cell), -1, 1) * (self.maps.area * problem.heads)
         return _Samples(cell, xy[0], xy[1], weight.flatten(2).contiguous())
 
     def _corners(self, samples: _Samples) -> list[Tensor]:
@@ -212,12 +176,12 @@ class TorchPlan:
         top_right, low_right = top * samples.fx, low * samples.fx
         return [top.sub_(top_right), top_right, low.sub_(low_right), low_right]
 
-    def _dots(self, table: Tensor, grad: Tensor, samples: _Samples) -> list[Tensor]:
+    def _dots(self, read: Reader, grad: Tensor, samples: _Samples) -> list[Tensor]:
         """`grad · corner` for each corner, by ATen's gathered dot product, which stores no gathered row."""
         bags = torch.arange(len(grad), dtype=self.index_dtype, device=grad.device)
         firsts, owners = bags * self.problem.samples, bags[:, None].repeat(1, self.problem.samples).view(-1)
         dot = torch.ops.aten._embedding_bag_per_sample_weights_backward
-        return [dot(grad, table, cell.flatten(), firsts, owners, 0).view_as(cell) for cell in self._corners(samples)]
+        return [dot(grad, *read(cell.flatten()), firsts, owners, 0).view_as(cell) for cell in self._corners(samples)]
 
     def _point_gradients(
         self, tensors: Tensors, view: int, rows: Rows, samples: _Samples, dots: list[Tensor], grads: list[Tensor | None]
@@ -258,7 +222,7 @@ class TorchPlan:
                 grad_weight.mul_(weight).addcmul_(weight, grad_weight.sum(-1, keepdim=True), value=-1)
             grad_logits[:, :, :, frame][rows] += grad_weight
 
-    def _scatter(self, grad_rows: Tensor, targets: Tensor, grad: Tensor, samples: _Samples) -> None:
+    def _scatter(self, grad_rows: Tensor, locate: Callable[[Tensor], Tensor], grad: Tensor, samples: _Samples) -> None:
         cells, order = _sort(samples.cell.flatten())
         counts = cells.unique_consecutive(return_counts=True)[1]
         firsts = counts.cumsum(0).sub_(counts)
@@ -267,7 +231,7 @@ class TorchPlan:
         for cell, factor in zip(self._corners(samples), self._factors(samples, samples.weight), strict=True):
             factor = factor.flatten().index_select(0, order)
             bag = F.embedding_bag(owners, grad, firsts, mode="sum", per_sample_weights=factor)
-            rows = targets.index_select(0, cell.flatten().index_select(0, leaders))
+            rows = locate(cell.flatten().index_select(0, leaders))
             grad_rows.index_copy_(0, rows, bag.add_(grad_rows.index_select(0, rows)))
 
 

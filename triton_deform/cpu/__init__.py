@@ -1,0 +1,1 @@
+"""The PyTorch backend: fast on a CPU, and portable to any device that has `embedding_bag`."""
