@@ -18,10 +18,10 @@ from tabulate import tabulate
 from torch import Tensor
 from tqdm import tqdm
 
-from bench.footprint import HEADERS, TRAINING, footprint
+from bench.footprint import HEADERS, footprint
 from triton_deform import accuracy, functional, reference, tuning, workloads
 from triton_deform.kernels.config import query_grid
-from triton_deform.problem import Problem, Tensors
+from triton_deform.problem import FORWARD, TRAINING, Needs, Pass, Problem, Tensors
 from triton_deform.tuning import candidates
 from triton_deform.workloads import Workload
 
@@ -52,7 +52,10 @@ def machine_code() -> list[Row]:
         problem = workloads.WORKLOADS["detr-encoder"].plain().problem(dtype)
         tensors, grad_out = workloads.inputs(problem), torch.empty(problem.output_shape, dtype=dtype)
         samples = problem.batch * problem.queries * problem.heads * problem.samples
-        ours, binned = accuracy.operator(problem, "triton"), candidates.heuristic(problem, TRAINING, deterministic=True)
+        ours, binned = (
+            accuracy.operator(problem, "triton"),
+            candidates.heuristic(problem, Pass(True, TRAINING), deterministic=True),
+        )
         for label, call, config in [
             ("ours", ours, None),
             ("binned", ours, binned),
@@ -133,7 +136,7 @@ def atomic_rows(layer: Workload) -> float:
     binned.SORT_SAMPLES //= layer.heads  # The sorts then end where those of all heads would.
     binned.BIN_THREADS = 4096
     with tuning.override(backward=tuning.Config(queries=1024, warps=16, algorithm="binned", block=64)):
-        TritonPlan(problem, tensors).backward(tensors, torch.ones(problem.output_shape), (True, False, False, False))
+        TritonPlan(problem, tensors).backward(tensors, torch.ones(problem.output_shape), Needs(value=True))
     pairs = problem.batch * problem.views * problem.queries if tensors.visible is None else int(tensors.visible.sum())
     return sum(added) / problem.channels / (pairs * problem.samples)
 
@@ -162,7 +165,7 @@ def distinct_rows(layer: Workload, queries: int, band: int) -> float:
 
 
 def traffic(layer: Workload) -> Row:
-    config = candidates.heuristic(layer.problem(), ())
+    config = candidates.heuristic(layer.problem(), FORWARD)
     return [
         layer.name,
         atomic_rows(layer),

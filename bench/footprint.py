@@ -12,10 +12,9 @@ from bench.meters import peak_bytes
 from bench.peers import Levels, Peer
 from triton_deform import accuracy, ms_deform_attn, tuning, workloads
 from triton_deform.ops import library
-from triton_deform.problem import FUSED, SCA, TSA, Tensors
+from triton_deform.problem import FUSED, SCA, TRAINING, TSA, Tensors
 
 HEADERS = ("Workload", "Path", "Forward launches", "Backward launches", "Saved MB", "Peak MB", "Peak / needed")
-TRAINING = (True, False, True, True)
 
 
 class _Work(TorchDispatchMode):
@@ -44,7 +43,7 @@ def _unfused(layer: workloads.Workload) -> accuracy.Operator:
     steps = Formulation(Peer("plain", lambda: kernel), kernel, Levels(layer, torch.device("cpu")))
     methods: dict[str, Callable[..., Tensor]] = {FUSED: steps.fused, TSA: steps.temporal, SCA: steps.spatial}
     return lambda t: methods[layer.operator](
-        *t[:4], *(() if t.visible is None else (t.visible, seen_queries(t.visible)))
+        *t.differentiable, *(() if t.visible is None else (t.visible, seen_queries(t.visible)))
     )
 
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 import torch
 
 from triton_deform import accuracy, workloads
+from triton_deform.problem import EVERY_GRADIENT
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-ALL = (True,) * 4
+ALL = EVERY_GRADIENT
 
 # name: (workload, whether through the plain operator, changes to the problem)
 VARIANTS = {

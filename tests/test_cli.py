@@ -53,10 +53,10 @@ def test_tune_needs_a_gpu(capsys):
 def test_an_interrupted_tune_keeps_what_it_finished(monkeypatch, capsys):
     trials = search.trials
 
-    def until_backward(problem, needs, gpu_shapes):
-        if needs:
+    def until_backward(problem, pass_, gpu_shapes):
+        if pass_.backward:
             raise KeyboardInterrupt
-        return trials(problem, needs)
+        return trials(problem, pass_)
 
     monkeypatch.setattr(search, "trials", until_backward)
     monkeypatch.setattr(selection, "gpu_name", lambda device: "Test GPU")

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from triton_deform import functional, reference, workloads
-from triton_deform.problem import Needs, Problem, Tensors
+from triton_deform.problem import EVERY_GRADIENT, Needs, Problem, Tensors
 
 Operator = Callable[[Tensors], Tensor]
 
@@ -32,7 +32,7 @@ def operator(problem: Problem, backend: str = "auto") -> Operator:
     return call
 
 
-def evaluate(call: Operator, tensors: Tensors, grad_out: Tensor, needs: Needs = (True,) * 4) -> dict[str, Tensor]:
+def evaluate(call: Operator, tensors: Tensors, grad_out: Tensor, needs: Needs = EVERY_GRADIENT) -> dict[str, Tensor]:
     """The output and the gradients that `needs` asks for, by name."""
     leaves = {
         name: tensor.detach().requires_grad_()
@@ -72,7 +72,7 @@ def smooth_grad_out(problem: Problem, tensors: Tensors) -> Tensor:
 def errors(problem: Problem, tensors: Tensors, grad_out: Tensor, results: dict[str, Tensor]) -> dict[str, Error]:
     """The limit is twice the error of PyTorch computing in fp32, plus a floor. That is strict for half precision."""
     wide = tensors._replace(
-        **{name: t.double() for name, t in zip(Tensors._fields, tensors[:4], strict=False) if t is not None}
+        **{name: t.double() for name, t in zip(Tensors._fields, tensors.differentiable, strict=False) if t is not None}
     )
     exact = _by_sample(problem, wide, grad_out, torch.float64)
     plain = _by_sample(problem, tensors, grad_out, problem.compute_dtype)
@@ -91,7 +91,7 @@ def _by_sample(problem: Problem, tensors: Tensors, grad_out: Tensor, dtype: torc
     shared = tensors.references is not None and len(tensors.references) < problem.batch
     step, parts = problem.batch if shared else -(-problem.batch // 4), []
     for first in range(0, problem.batch, step):
-        part = Tensors._make([None if t is None else t[first : first + step] for t in tensors[:5]] + [None, None])
+        part = Tensors._make([None if t is None else t[first : first + step] for t in tensors.batched] + [None, None])
         smaller = replace(problem, batch=len(part.value))
         parts.append(evaluate(lambda t, p=smaller: reference.attend(p, t, dtype), part, grad_out[first : first + step]))  # type: ignore[misc]
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}

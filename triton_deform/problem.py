@@ -31,6 +31,20 @@ class Tensors(NamedTuple):
     shapes: Tensor | None = None
     starts: Tensor | None = None
 
+    @property
+    def differentiable(self) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+        """The inputs that can have a gradient, in the order of `Needs`."""
+        return self.value, self.references, self.offsets, self.logits
+
+    @property
+    def batched(self) -> tuple[Tensor | None, ...]:
+        """The inputs whose first axis is the batch."""
+        return self.value, self.references, self.offsets, self.logits, self.visible
+
+    @property
+    def level_tables(self) -> tuple[Tensor | None, Tensor | None]:
+        return self.shapes, self.starts
+
 
 class Options(NamedTuple):
     """A call's other arguments. An empty tuple stands for one that was not given."""
@@ -44,9 +58,32 @@ class Options(NamedTuple):
     backend: str
 
 
-# One entry for each differentiable input: value, references, offsets, logits.
-Needs = tuple[bool, ...]
-Gradients = tuple[Tensor | None, ...]
+class Needs(NamedTuple):
+    """Which inputs need a gradient."""
+
+    value: bool = False
+    references: bool = False
+    offsets: bool = False
+    logits: bool = False
+
+    @property
+    def points(self) -> bool:
+        """Whether any input that places or weighs the samples does."""
+        return self.references or self.offsets or self.logits
+
+
+class Pass(NamedTuple):
+    """The forward pass, or the backward pass for some gradients."""
+
+    backward: bool
+    needs: Needs = Needs()
+
+
+FORWARD = Pass(backward=False)
+EVERY_GRADIENT = Needs(value=True, references=True, offsets=True, logits=True)
+TRAINING = Needs(value=True, offsets=True, logits=True)  # Most models' references are constants.
+
+Gradients = tuple[Tensor | None, ...]  # in the order of `Needs`
 
 
 @dataclass(frozen=True)
@@ -103,9 +140,8 @@ class Problem:
             rows = self.anchors if self.operator == SCA else len(self.points)
             references = references.expand(self.batch, self.views, -1, rows, -1)
         points = (self.batch, self.queries, self.heads, self.frames, self.samples)
-        return Tensors(
-            value, references, tensors.offsets.reshape(*points, 2), tensors.logits.reshape(points), *tensors[4:]
-        )
+        offsets, logits = tensors.offsets.reshape(*points, 2), tensors.logits.reshape(points)
+        return Tensors(value, references, offsets, logits, tensors.visible, tensors.shapes, tensors.starts)
 
 
 def reference_gradient(references: Tensor, canonical: Tensor) -> Tensor:

@@ -10,8 +10,7 @@ from tests.helpers import ALL, make, run
 from triton_deform import accuracy, tuning, workloads
 from triton_deform.kernels.arguments import Layout
 from triton_deform.kernels.passes import build
-
-TRAINING = (True, False, True, True)
+from triton_deform.problem import FORWARD, TRAINING, Pass
 
 
 def both_passes(problem, tensors, needs=ALL, deterministic=False):
@@ -41,9 +40,9 @@ def variants(driver):
     problem, tensors = small("levels=3x4+2x2,M=2,D=16,P=1")
     tensors = tensors._replace(shapes=torch.tensor(problem.shapes), starts=torch.tensor([0, 12], dtype=torch.int32))
     layout = Layout(replace(problem, shapes=None), tensors)
-    build(layout, tuning.Config(band=4), ())(tensors)
+    build(layout, tuning.Config(band=4), FORWARD)(tensors)
     layout.device_starts, layout.host_starts = True, None
-    build(layout, tuning.Config(band=4), ALL)(tensors, torch.ones(problem.output_shape))
+    build(layout, tuning.Config(band=4), Pass(True, ALL))(tensors, torch.ones(problem.output_shape))
     assert {kernel.name for kernel in driver.compiled} == {
         "forward_kernel",
         "backward_kernel",

@@ -5,18 +5,19 @@ import torch
 
 from tests.helpers import assert_right, make
 from triton_deform import tuning, workloads
+from triton_deform.problem import FORWARD, TRAINING, Pass
 from triton_deform.tuning import candidates
 
-BACKWARD = (True, False, True, True)
+BACKWARD = Pass(True, TRAINING)
 
 
-def listed(needs):
+def listed(pass_):
     """Every candidate for a dense call and a decoder's, in a first-use search and in a wide one."""
     problems = [workloads.WORKLOADS[name].plain().problem() for name in ("detr-encoder", "rtdetr-decoder")]
-    return list(dict.fromkeys(config for p in problems for config in candidates.candidates(p, needs, wide=True)))
+    return list(dict.fromkeys(config for p in problems for config in candidates.candidates(p, pass_, wide=True)))
 
 
-@pytest.mark.parametrize("config", listed(()), ids=str)
+@pytest.mark.parametrize("config", listed(FORWARD), ids=str)
 def test_every_forward_candidate(config):
     with tuning.override(forward=config):
         assert_right(*make("levels=3x2+1x2,M=2,D=32,P=2"), "triton", needs=(False,) * 4)

@@ -11,6 +11,7 @@ import triton_deform
 from tests.helpers import OPERATORS, assert_results, assert_right, make, run, variant
 from triton_deform import accuracy, tuning, workloads
 from triton_deform.ops import plans
+from triton_deform.problem import EVERY_GRADIENT, FORWARD, Pass
 from triton_deform.tuning import candidates, store
 
 pytestmark = pytest.mark.gpu
@@ -111,7 +112,7 @@ def test_the_first_call_searches_stores_and_is_right(monkeypatch):
     assert_right(problem, tensors, "auto")
     assert torch.equal(state, torch.cuda.get_rng_state())
     table = store.read(store.user_table(torch.cuda.get_device_name()))
-    assert table.keys() == {candidates.key(problem, needs) for needs in ((), (True,) * 4)}
+    assert table.keys() == {candidates.key(problem, pass_) for pass_ in (FORWARD, Pass(True, EVERY_GRADIENT))}
 
 
 def test_a_cold_capture_with_default_settings_does_not_search(monkeypatch):

@@ -10,6 +10,7 @@ from triton_deform import accuracy
 from triton_deform.kernels.arguments import Layout
 from triton_deform.kernels.config import Config
 from triton_deform.kernels.passes import build
+from triton_deform.problem import FORWARD, Pass
 
 CONFIG = Config(band=2, algorithm="binned")
 
@@ -22,8 +23,8 @@ def run_kernels(problem, tensors, grad_out, shapes, starts, starts_on_host=False
     layout = Layout(problem if shapes is None else replace(problem, shapes=None), tensors)
     if starts is not None and not starts_on_host:
         layout.device_starts, layout.host_starts = True, None
-    results = {"output": build(layout, CONFIG, ())(tensors)}
-    grads = build(layout, CONFIG, ALL)(tensors, grad_out)
+    results = {"output": build(layout, CONFIG, FORWARD)(tensors)}
+    grads = build(layout, CONFIG, Pass(True, ALL))(tensors, grad_out)
     return results | {
         f"grad_{name}": grad for name, grad in zip(tensors._fields, grads, strict=False) if grad is not None
     }

@@ -8,10 +8,11 @@ from triton.runtime.errors import OutOfResources
 
 from tests.helpers import make
 from triton_deform import workloads
+from triton_deform.problem import FORWARD, TRAINING, Pass
 from triton_deform.tuning import Config, candidates, search
 
 CONFIGS = [Config(queries=2**n) for n in range(5)]
-TRAINING = (True, False, True, True)
+BACKWARD = Pass(True, TRAINING)
 
 
 def run_search(times, outcomes=None, seconds=0.0, budget=100):
@@ -51,8 +52,8 @@ def test_no_candidate_begins_that_would_overrun(budget, tried):
 def test_real_trials_agree_and_leave_the_random_state_alone(caplog):
     problem, _ = make("levels=3x3,M=1,D=4,P=4")
     state, times = torch.get_rng_state(), iter([2.0, 1.0])
-    configs = candidates.candidates(problem, TRAINING)[:2]
-    result = search.search(search.trials(problem, TRAINING, gpu_shapes=True), configs, lambda trial: next(times), 100)
+    configs = candidates.candidates(problem, BACKWARD)[:2]
+    result = search.search(search.trials(problem, BACKWARD, gpu_shapes=True), configs, lambda trial: next(times), 100)
     assert result.config.algorithm == "binned" and not caplog.text
     assert torch.equal(state, torch.get_rng_state())
 
@@ -60,8 +61,8 @@ def test_real_trials_agree_and_leave_the_random_state_alone(caplog):
 def test_the_heuristic_is_direct_and_comes_first():
     for workload in workloads.WORKLOADS.values():
         problem = workload.problem()
-        first, second, *_ = candidates.candidates(problem, TRAINING)
-        assert first == candidates.heuristic(problem, TRAINING) and first.algorithm == "direct"
+        first, second, *_ = candidates.candidates(problem, BACKWARD)
+        assert first == candidates.heuristic(problem, BACKWARD) and first.algorithm == "direct"
         assert second.algorithm == "binned" or not workload.dense
 
 
@@ -71,13 +72,13 @@ def test_multi_scale_training_meets_few_keys():
         for long in range(short, 1334, 61):
             shapes = tuple((-(-short // stride), -(-long // stride)) for stride in (8, 16, 32, 64))
             problem = replace(encoder, shapes=shapes, queries=sum(h * w for h, w in shapes)).problem()
-            keys.setdefault(candidates.key(problem, ()), set()).add(candidates.heuristic(problem, ()))
+            keys.setdefault(candidates.key(problem, FORWARD), set()).add(candidates.heuristic(problem, FORWARD))
     assert len(keys) <= 2 and all(len(configs) == 1 for configs in keys.values())
 
 
 def test_keys_are_a_stored_format():
     problem = workloads.WORKLOADS["dfine-decoder"].problem(torch.bfloat16)
-    assert candidates.key(problem, TRAINING) == (
+    assert candidates.key(problem, BACKWARD) == (
         "fused_ms_deform_attn box backward value+points bfloat16/float32/bfloat16/bfloat16 "
         "views=1 M=8 D=32 P=3+6+3 rows>=16384 sparse scattered"
     )

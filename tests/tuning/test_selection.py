@@ -8,6 +8,7 @@ import torch
 from tests.helpers import assert_right, make, run
 from triton_deform import accuracy, tuning
 from triton_deform.ops import plans, triton_plan
+from triton_deform.problem import FORWARD
 from triton_deform.tuning import Config, candidates, search, selection, store
 
 GPU = "Test GPU"
@@ -18,8 +19,8 @@ def rig(monkeypatch, tmp_path):
     """Each search tries two configs, and the second wins."""
     problem, tensors = make("levels=3x3,M=1,D=4,P=4")
     rig = SimpleNamespace(problem=problem, tensors=tensors, used=[], timings=0, capturing=False)
-    rig.key, rig.table = candidates.key(problem, ()), store.user_table(GPU)
-    rig.heuristic, rig.winner = candidates.candidates(problem, ())[:2]
+    rig.key, rig.table = candidates.key(problem, FORWARD), store.user_table(GPU)
+    rig.heuristic, rig.winner = candidates.candidates(problem, FORWARD)[:2]
     build, listed = triton_plan.build, candidates.candidates
 
     def timer(trial):

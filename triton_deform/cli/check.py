@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from triton_deform import accuracy, reference, workloads
-from triton_deform.problem import PLAIN, Problem, Tensors
+from triton_deform.problem import PLAIN, TRAINING, Needs, Problem, Tensors
 
 ON_GPU = ("detr-encoder", "tsa-maptr", "sca-tiny")
 ON_CPU = ("levels=6x8+3x4,M=2", "T=2,levels=8x6,M=2", "N=3,Z=2,Q=36,levels=5x8,M=2")
@@ -72,7 +72,7 @@ def speed_ups(problem: Problem, tensors: Tensors, call: accuracy.Operator) -> li
     grad_out = torch.ones_like(call(tensors))
 
     def time(operator: accuracy.Operator, backward: bool) -> float:
-        needs = (backward, False, backward, backward)
+        needs = TRAINING if backward else Needs()
         return search.gpu_timer(lambda: accuracy.evaluate(operator, tensors, grad_out, needs))
 
     return [time(grid_sample, backward) / time(call, backward) for backward in (False, True)]

@@ -12,10 +12,11 @@ import torch
 from tqdm import tqdm
 
 from triton_deform import workloads
+from triton_deform.problem import FORWARD, TRAINING, Pass
 from triton_deform.tuning import candidates, selection, store
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-PASSES = {"forward": (), "backward": (True, False, True, True)}
+PASSES = {"forward": FORWARD, "backward": Pass(True, TRAINING)}
 REHEARSAL = "levels=4x4,M=1,D=8,P=4"
 
 
@@ -58,12 +59,12 @@ def run(arguments: argparse.Namespace) -> int:
 
     status = 0
     try:
-        for name, problem, needs in tqdm(jobs.values(), "tuning", unit="search", disable=None):
-            result = selection.tune_pass(problem, needs, arguments.budget, timer=None if gpu else _wall_timer)
+        for name, problem, pass_ in tqdm(jobs.values(), "tuning", unit="search", disable=None):
+            result = selection.tune_pass(problem, pass_, arguments.budget, timer=None if gpu else _wall_timer)
             if result is None:
                 status = 1
             else:
-                tqdm.write(f"{name} {selection.describe_result(problem, needs, result)}")
+                tqdm.write(f"{name} {selection.describe_result(problem, pass_, result)}")
     except KeyboardInterrupt:
         print("Interrupted. The finished searches are kept.")
         status = 130

@@ -77,16 +77,20 @@ class TorchPlan:
         return out.to(tensors.value.dtype)
 
     def backward(self, tensors: Tensors, grad_out: Tensor, needs: Needs) -> Gradients:
-        inputs, tensors = tensors[:4], self.problem.canonical(tensors)
+        inputs, tensors = tensors.differentiable, self.problem.canonical(tensors)
         problem, share = self.problem, self._share(tensors)
         grads = [None] + [
             tensor.new_zeros(tensor.shape, dtype=self.dtype) if need and tensor is not None else None
-            for tensor, need in zip(tensors[1:4], needs[1:], strict=True)
+            for tensor, need in (
+                (tensors.references, needs.references),
+                (tensors.offsets, needs.offsets),
+                (tensors.logits, needs.logits),
+            )
         ]
-        readers = self.maps.readers(tensors.value) if any(needs[1:]) else iter(())
+        readers = self.maps.readers(tensors.value) if needs.points else iter(())
         # The value's rows, and a spare pixel that takes what lands on a border.
         spare = tensors.value.numel() // problem.channels
-        grad_rows = self.size.new_zeros(spare + problem.heads, problem.channels) if needs[0] else None
+        grad_rows = self.size.new_zeros(spare + problem.heads, problem.channels) if needs.value else None
         for group, view in self.maps.groups():
             read = next(readers, None)
             planes = range(group.start * problem.views + view, group.stop * problem.views, problem.views)

@@ -141,7 +141,7 @@ class Layout:
     def inputs(self, tensors: Tensors) -> tuple[Any, ...]:
         """The arguments that every sampling kernel starts with."""
         starts = tensors.starts if self.device_starts else self.host_starts
-        return *tensors[:5], self.host_shapes or tensors.shapes, starts, self.sizes
+        return *tensors.batched, self.host_shapes or tensors.shapes, starts, self.sizes
 
     def programs(self, spec: Spec) -> int:
         problem = self.problem

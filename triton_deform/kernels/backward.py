@@ -274,29 +274,29 @@ class Backward:
     def __init__(self, layout: Layout, config: Config, needs: Needs, deterministic: bool) -> None:
         self.problem, self.inputs, self.needs = layout.problem, layout.inputs, needs
         self.binned = None
-        if needs[0] and (deterministic or config.algorithm == "binned"):
+        if needs.value and (deterministic or config.algorithm == "binned"):
             self.binned = BinnedScatter(layout, config, deterministic)
-        self.atomics = needs[0] and (self.binned is None or self.binned.overflows)
+        self.atomics = needs.value and (self.binned is None or self.binned.overflows)
         spec = layout.spec(config, backward=True, atomics=self.atomics)
         self.launch = Launch(backward_kernel, (layout.programs(spec), 1), config.warps, spec)
         problem = self.problem
         self.references_shape = (problem.batch, problem.views, problem.queries, problem.heads, spec.rows)
 
     def __call__(self, tensors: Tensors, grad_out: Tensor) -> Gradients:
-        value, references, offsets, logits = tensors[:4]
+        value, references, offsets, logits = tensors.differentiable
         needs, real = self.needs, self.problem.compute_dtype
         grad_out = grad_out.to(value.dtype).contiguous()
         if grad_out.data_ptr() & 15:
             grad_out = grad_out.clone()
-        grad_value = value.new_zeros(value.shape, dtype=real) if needs[0] else None
+        grad_value = value.new_zeros(value.shape, dtype=real) if needs.value else None
         # Binning comes first, so that its scratch memory is free again before the other gradients are allocated.
         unbinned = None if self.binned is None or grad_value is None else self.binned(tensors, grad_out, grad_value)
         grad_references = None
-        if references is not None and needs[1]:
+        if references is not None and needs.references:
             grad_references = references.new_zeros((*self.references_shape, references.shape[-1]), dtype=real)
-        grad_offsets = offsets.new_empty(offsets.shape) if needs[2] else None
-        grad_logits = logits.new_empty(logits.shape) if needs[3] else None
-        if self.atomics or any(needs[1:]):
+        grad_offsets = offsets.new_empty(offsets.shape) if needs.offsets else None
+        grad_logits = logits.new_empty(logits.shape) if needs.logits else None
+        if self.atomics or needs.points:
             grads = (grad_value if self.atomics else None, grad_references, grad_offsets, grad_logits)
             self.launch(*self.inputs(tensors), grad_out, *grads, unbinned)
         if references is not None and grad_references is not None:

@@ -47,7 +47,10 @@ class Call:
         problem, tensors = self.problem, self.problem.canonical(self.tensors)
         if view not in (views := self.views(query, sample)):
             raise ValueError(f"view must be one that sees query {query}, which are {views}, got {view}")
-        locations, weights = (tensor[sample, query, :, view % problem.frames].cpu().float() for tensor in tensors[2:4])
+        locations, weights = (
+            tensor[sample, query, :, view % problem.frames].cpu().float()
+            for tensor in (tensors.offsets, tensors.logits)
+        )
         references = torch.empty(0, 2)
         if tensors.references is not None:
             references = tensors.references[sample, view, query].cpu().float()

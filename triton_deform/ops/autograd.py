@@ -28,12 +28,12 @@ class _Held:
 
 
 def attend(tensors: Tensors, options: Options) -> Tensor:
-    if forward_ad._current_level >= 0 and any(_has_tangent(tensor) for tensor in tensors[:4]):
+    if forward_ad._current_level >= 0 and any(_has_tangent(tensor) for tensor in tensors.differentiable):
         raise NotImplementedError(_NO_FORWARD_AD)
     if torch.compiler.is_compiling() or torch._C._is_tracing():
         return trace(tensors, options)
     if torch._C._are_functorch_transforms_active() or (
-        torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors[:4])
+        torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors.differentiable)
     ):
         return DeformableAttention.apply(*tensors, _Held(options))
     return _forward(tensors, options)
@@ -91,7 +91,7 @@ class DeformableAttention(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> Gradients:
-        needs, saved = tuple(ctx.needs_input_grad[:4]), ctx.saved_tensors
+        needs, saved = Needs._make(ctx.needs_input_grad[:4]), ctx.saved_tensors
         if forward_ad._current_level >= 0 and _has_tangent(grad_out):
             raise NotImplementedError(_NO_FORWARD_AD)
         # A Function would record no graph for a batched gradient. The operator has its own refusal.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from triton_deform.checks import check_levels, describe, read_shapes
 from triton_deform.ops.plans import plan_for
-from triton_deform.problem import Options, Tensors
+from triton_deform.problem import Needs, Options, Tensors
 
 _ARGUMENTS = (
     "Tensor value, Tensor? references, Tensor offsets, Tensor logits, Tensor? visible, Tensor? shapes, Tensor? starts, "
@@ -38,7 +38,7 @@ def _forward(*arguments: Any) -> Tensor:
 
 def _backward(grad_out: Tensor, needs: list[bool], *arguments: Any) -> tuple[Tensor, ...]:
     tensors, options = unpack(arguments)
-    grads = plan_for(tensors, options).backward(tensors, grad_out, tuple(needs))
+    grads = plan_for(tensors, options).backward(tensors, grad_out, Needs._make(needs))
     return tuple(grad_out.new_empty(0) if grad is None else grad for grad in grads)
 
 

@@ -31,7 +31,7 @@ class EmptyPlan:
         return tensors.value.new_empty(self.shape)
 
     def backward(self, tensors: Tensors, grad_out: Tensor, needs: Needs) -> Gradients:
-        inputs = zip(tensors[:4], needs, strict=True)
+        inputs = zip(tensors.differentiable, needs, strict=True)
         return tuple(tensor.new_zeros(tensor.shape) if need and tensor is not None else None for tensor, need in inputs)
 
 
@@ -40,7 +40,7 @@ _plans: dict[Any, Plan] = {}
 
 def plan_for(tensors: Tensors, options: Options) -> Plan:
     """The plan for real tensors. Its key holds everything that the checks read or that a kernel is specialised on."""
-    shapes, starts = tensors[5:]
+    shapes, starts = tensors.shapes, tensors.starts
     try:
         key = (
             options,
@@ -94,7 +94,7 @@ def _make_plan(tensors: Tensors, options: Options) -> Plan:
         from triton_deform.ops.triton_plan import TritonPlan
 
         return TritonPlan(problem, tensors)
-    if any(table is not None and not table.is_cpu for table in tensors[5:]):
+    if any(table is not None and not table.is_cpu for table in tensors.level_tables):
         return _RereadingPlan(problem, options)
     return TorchPlan(problem)
 

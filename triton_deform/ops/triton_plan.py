@@ -9,7 +9,7 @@ from torch import Tensor
 from triton_deform.kernels import launch
 from triton_deform.kernels.arguments import Layout, must_copy
 from triton_deform.kernels.passes import build
-from triton_deform.problem import Gradients, Needs, Problem, Tensors
+from triton_deform.problem import FORWARD, Gradients, Needs, Pass, Problem, Tensors
 from triton_deform.tuning import selection
 
 
@@ -24,13 +24,13 @@ class TritonPlan:
         self.copies = must_copy(tensors) if any(must_copy(tensors)) else ()
         self.layout = Layout(problem, self._dense(tensors))
         self.gpu = problem.device.index if problem.device.type == "cuda" else None
-        self.passes: dict[tuple[Needs, bool], tuple[int, Callable[..., Any]]] = {}
+        self.passes: dict[tuple[Pass, bool], tuple[int, Callable[..., Any]]] = {}
 
     def forward(self, tensors: Tensors) -> Tensor:
-        return self._run((), tensors)
+        return self._run(FORWARD, tensors)
 
     def backward(self, tensors: Tensors, grad_out: Tensor, needs: Needs) -> Gradients:
-        return self._run(needs, tensors, grad_out)
+        return self._run(Pass(True, needs), tensors, grad_out)
 
     def _dense(self, tensors: Tensors) -> Tensors:
         pairs = zip(tensors, self.copies, strict=False)
@@ -40,18 +40,18 @@ class TritonPlan:
             else tensors
         )
 
-    def _run(self, needs: Needs, tensors: Tensors, *grad_out: Tensor) -> Any:
+    def _run(self, pass_: Pass, tensors: Tensors, *grad_out: Tensor) -> Any:
         if self.gpu is not None and self.gpu != torch.cuda.current_device():
             with torch.cuda.device(self.gpu):  # Triton launches on the current device, not the tensors'.
-                return self._run(needs, tensors, *grad_out)
+                return self._run(pass_, tensors, *grad_out)
         deterministic = torch.are_deterministic_algorithms_enabled()
-        known = self.passes.get((needs, deterministic))
+        known = self.passes.get((pass_, deterministic))
         if known is not None and known[0] == selection.generation:
             run = known[1]
         else:
             generation = selection.generation
-            config, lasting = selection.choose(self.problem, tensors, needs, deterministic)
-            run = build(self.layout, config, needs, deterministic)
+            config, lasting = selection.choose(self.problem, tensors, pass_, deterministic)
+            run = build(self.layout, config, pass_, deterministic)
             if lasting:
-                self.passes[needs, deterministic] = generation, run
+                self.passes[pass_, deterministic] = generation, run
         return run(self._dense(tensors) if self.copies else tensors, *grad_out)

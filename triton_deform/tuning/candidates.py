@@ -1,22 +1,19 @@
-"""Which calls share a config, which configs are worth timing, and which serves untimed.
-
-Throughout, an empty `needs` stands for the forward pass.
-"""
+"""Which calls share a config, which configs are worth timing, and which serves untimed."""
 
 import math
 from itertools import product
 
 from triton_deform.kernels.config import Config, query_grid, row_pieces, vector_width
-from triton_deform.problem import PLAIN, Needs, Problem
+from triton_deform.problem import PLAIN, Pass, Problem
 
 FULL_GPU = 2**18  # threads, about what an H100 holds at once
 
 
-def key(problem: Problem, needs: Needs) -> str:
+def key(problem: Problem, pass_: Pass) -> str:
     """Sizes that change in training enter only as coarse buckets. Stored tables hold these keys."""
     variant = [problem.operator] + ["box"] * problem.box + ["discrete"] * problem.discrete
-    if needs:
-        variant += ["backward", "+".join(["value"] * needs[0] + ["points"] * any(needs[1:]))]
+    if pass_.backward:
+        variant += ["backward", "+".join(["value"] * pass_.needs.value + ["points"] * pass_.needs.points)]
     else:
         variant += ["forward"]
     return " ".join(
@@ -42,31 +39,31 @@ def _dense(problem: Problem) -> bool:
     return problem.queries * problem.samples >= 3 * problem.pixels
 
 
-def _pieces(problem: Problem, needs: Needs, algorithm: str) -> int:
-    atomics = bool(needs) and needs[0] and algorithm == "direct"
+def _pieces(problem: Problem, pass_: Pass, algorithm: str) -> int:
+    atomics = pass_.needs.value and algorithm == "direct"
     return row_pieces(problem, vector_width(problem, atomics))
 
 
-def _config(problem: Problem, needs: Needs, algorithm: str, warps: int, repeats: int = 1, **wish: int) -> Config:
+def _config(problem: Problem, pass_: Pass, algorithm: str, warps: int, repeats: int = 1, **wish: int) -> Config:
     """The config that fills `warps` warps `repeats` times, with each wish lowered to what the call can use."""
-    pieces = _pieces(problem, needs, algorithm)
+    pieces = _pieces(problem, pass_, algorithm)
     chunks, heads = min(wish["chunks"], pieces), math.gcd(wish["heads"], problem.heads)
-    split = 1 if needs else math.gcd(wish["split"], problem.samples)
+    split = 1 if pass_.backward else math.gcd(wish["split"], problem.samples)
     queries = min(max(32 * warps * repeats * chunks // (pieces * heads * split), 1), 1024)
     band = 1 if query_grid(problem) is None else min(wish["band"], queries)
     block = wish["block"] if algorithm == "binned" else Config.block
     return Config(queries, heads, warps, chunks, split, band, algorithm, block)
 
 
-def _wishes(problem: Problem, needs: Needs, algorithm: str) -> dict[str, int]:
-    pieces = _pieces(problem, needs, algorithm)
+def _wishes(problem: Problem, pass_: Pass, algorithm: str) -> dict[str, int]:
+    pieces = _pieces(problem, pass_, algorithm)
     threads = _rows(problem) * pieces
     large, grid = threads >= 2 * FULL_GPU, query_grid(problem) is not None
-    atomics = bool(needs) and needs[0] and algorithm == "direct"
+    atomics = pass_.needs.value and algorithm == "direct"
     return {
         # A large patch reads each pixel many times from L1. A small call needs many programs instead.
         # The fused variants would spill registers with 16 warps.
-        "warps": (8 if needs or problem.operator != PLAIN else 16) if large and grid else 4,
+        "warps": (8 if pass_.backward or problem.operator != PLAIN else 16) if large and grid else 4,
         # Two chunks halve the coordinate arithmetic, but an atomic should cover a whole cache line.
         "chunks": 2 if large and pieces >= 8 and not atomics else 1,
         "heads": 1 if grid else 4,
@@ -76,22 +73,22 @@ def _wishes(problem: Problem, needs: Needs, algorithm: str) -> dict[str, int]:
     }
 
 
-def heuristic(problem: Problem, needs: Needs, deterministic: bool = False) -> Config:
-    algorithm = "binned" if deterministic and needs and needs[0] else "direct"
-    return _config(problem, needs, algorithm, **_wishes(problem, needs, algorithm))
+def heuristic(problem: Problem, pass_: Pass, deterministic: bool = False) -> Config:
+    algorithm = "binned" if deterministic and pass_.needs.value else "direct"
+    return _config(problem, pass_, algorithm, **_wishes(problem, pass_, algorithm))
 
 
-def candidates(problem: Problem, needs: Needs, wide: bool = False) -> list[Config]:
+def candidates(problem: Problem, pass_: Pass, wide: bool = False) -> list[Config]:
     """The heuristic, then the others in order of promise, since a search may run out of time."""
-    algorithms = ["direct", "binned"] if needs and needs[0] and _dense(problem) else ["direct"]
-    base = _wishes(problem, needs, "direct")
+    algorithms = ["direct", "binned"] if pass_.needs.value and _dense(problem) else ["direct"]
+    base = _wishes(problem, pass_, "direct")
     changes: list[dict[str, int]] = [
         {},
         {"block": 64},
         {"chunks": 3 - base["chunks"]},
         {"split": 1 if base["split"] > 1 else 2},
         {"heads": 2 * base["heads"]},
-        {"warps": (4 if needs else 16) if base["warps"] == 8 else 8},
+        {"warps": (4 if pass_.backward else 16) if base["warps"] == 8 else 8},
     ]
     if wide:
         axes = {
@@ -106,7 +103,7 @@ def candidates(problem: Problem, needs: Needs, wide: bool = False) -> list[Confi
         grid = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
         changes += sorted(grid, key=lambda change: sum(base.get(name, 1) != n for name, n in change.items()))
     found = [
-        _config(problem, needs, algorithm, **(_wishes(problem, needs, algorithm) | change))
+        _config(problem, pass_, algorithm, **(_wishes(problem, pass_, algorithm) | change))
         for change in changes
         for algorithm in algorithms
     ]

@@ -15,7 +15,7 @@ from triton_deform import workloads
 from triton_deform.kernels.arguments import Layout
 from triton_deform.kernels.config import Config
 from triton_deform.kernels.passes import build
-from triton_deform.problem import Needs, Problem
+from triton_deform.problem import Pass, Problem
 
 Trial = Callable[[], Any]
 Timer = Callable[[Trial], float]  # microseconds
@@ -35,17 +35,17 @@ def gpu_timer(trial: Trial) -> float:
     return 1000 * triton.testing.do_bench(trial, warmup=3, rep=20, return_mode="median")
 
 
-def trials(problem: Problem, needs: Needs, gpu_shapes: bool = False) -> Callable[[Config], Trial]:
+def trials(problem: Problem, pass_: Pass, gpu_shapes: bool = False) -> Callable[[Config], Trial]:
     """The pass on seeded inputs of the call's shapes. It writes only to buffers of its own."""
     tensors = workloads.inputs(problem)
     if gpu_shapes:  # as the caller has them, which can cost the binned pass a wider sort key
         tensors = tensors._replace(shapes=torch.tensor(problem.shapes, device=problem.device))
         problem = replace(problem, shapes=None)
     layout, arguments = Layout(problem, tensors), []
-    if needs:
+    if pass_.backward:
         generator = torch.Generator(problem.device).manual_seed(1)
         arguments.append(tensors.value.new_empty(problem.output_shape).normal_(generator=generator))
-    return lambda config: functools.partial(build(layout, config, needs), tensors, *arguments)
+    return lambda config: functools.partial(build(layout, config, pass_), tensors, *arguments)
 
 
 def search(

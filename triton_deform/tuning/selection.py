@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from triton_deform.checks import check_levels
 from triton_deform.kernels.config import Config
-from triton_deform.problem import Needs, Problem, Tensors
+from triton_deform.problem import Pass, Problem, Tensors
 from triton_deform.tuning import candidates, store
 
 if TYPE_CHECKING:
@@ -30,20 +30,20 @@ _searching = threading.Lock()
 _chosen: dict[tuple[Path, str], Config] = {}
 _overrides: dict[bool, Config | None] = {False: None, True: None}  # by whether the pass is backward
 _autotune: bool | None = None
-_recorded: dict[tuple[torch.device, str], tuple[Problem, Needs, bool]] | None = None
+_recorded: dict[tuple[torch.device, str], tuple[Problem, Pass, bool]] | None = None
 
 
-def choose(problem: Problem, tensors: Tensors, needs: Needs, deterministic: bool) -> tuple[Config, bool]:
+def choose(problem: Problem, tensors: Tensors, pass_: Pass, deterministic: bool) -> tuple[Config, bool]:
     """The config for a pass, and whether later calls may keep it."""
-    if (forced := _overrides[bool(needs)]) is not None:
+    if (forced := _overrides[pass_.backward]) is not None:
         return forced, True
-    fallback, gpu = candidates.heuristic(problem, needs, deterministic), gpu_name(problem.device)
+    fallback, gpu = candidates.heuristic(problem, pass_, deterministic), gpu_name(problem.device)
     if deterministic or gpu is None:
         return fallback, True
-    key, table = candidates.key(problem, needs), store.user_table(gpu)
+    key, table = candidates.key(problem, pass_), store.user_table(gpu)
     capturing = is_capturing()
     if _recorded is not None and not capturing and (readable := _with_shapes(problem, tensors)):
-        _recorded.setdefault((problem.device, key), (readable, needs, problem.shapes is None))
+        _recorded.setdefault((problem.device, key), (readable, pass_, problem.shapes is None))
     with _searching:
         config = (
             _chosen.get((table, key)) or store.read(table).get(key) or store.read(store.shipped_table(gpu)).get(key)
@@ -53,7 +53,7 @@ def choose(problem: Problem, tensors: Tensors, needs: Needs, deterministic: bool
                 return fallback, True
             if capturing or (readable := _with_shapes(problem, tensors)) is None:
                 return fallback, False
-            config = _first_use(readable, needs, problem.shapes is None) or fallback
+            config = _first_use(readable, pass_, problem.shapes is None) or fallback
         _chosen[table, key] = config
     return config, True
 
@@ -86,24 +86,24 @@ def _with_shapes(problem: Problem, tensors: Tensors) -> Problem | None:
     return replace(problem, shapes=shapes)
 
 
-def _first_use(problem: Problem, needs: Needs, gpu_shapes: bool) -> Config | None:
-    budget = BACKWARD_SECONDS if needs else FORWARD_SECONDS
+def _first_use(problem: Problem, pass_: Pass, gpu_shapes: bool) -> Config | None:
+    budget = BACKWARD_SECONDS if pass_.backward else FORWARD_SECONDS
     # A new thread has none of the caller's modes: vmap, for one, forbids random numbers.
     with ThreadPoolExecutor(1) as thread:
-        result = thread.submit(tune_pass, problem, needs, budget, wide=False, gpu_shapes=gpu_shapes).result()
+        result = thread.submit(tune_pass, problem, pass_, budget, wide=False, gpu_shapes=gpu_shapes).result()
     if result is not None:
-        _log.warning("triton_deform tuned %s", describe_result(problem, needs, result))
+        _log.warning("triton_deform tuned %s", describe_result(problem, pass_, result))
     return result and result.config
 
 
-def describe_result(problem: Problem, needs: Needs, result: "Result") -> str:
+def describe_result(problem: Problem, pass_: Pass, result: "Result") -> str:
     gain = f"{result.heuristic_us / result.us:.2f}× the heuristic"
-    return f"[{candidates.key(problem, needs)}]: {result.us:.1f} µs, {gain}, best of {result.tried} ({result.config})"
+    return f"[{candidates.key(problem, pass_)}]: {result.us:.1f} µs, {gain}, best of {result.tried} ({result.config})"
 
 
 def tune_pass(
     problem: Problem,
-    needs: Needs,
+    pass_: Pass,
     budget: float,
     wide: bool = True,
     timer: "Timer | None" = None,
@@ -112,16 +112,18 @@ def tune_pass(
     """Search one pass and, on a GPU, store the result. Returns None if memory ran out."""
     from triton_deform.tuning import search
 
-    key, gpu = candidates.key(problem, needs), gpu_name(problem.device)
-    configs = candidates.candidates(problem, needs, wide)
+    key, gpu = candidates.key(problem, pass_), gpu_name(problem.device)
+    configs = candidates.candidates(problem, pass_, wide)
     if gpu is not None and (stored := store.read(store.user_table(gpu)).get(key)) is not None:
         configs = list(dict.fromkeys([configs[0], stored, *configs]))  # A short search must not lose a long one's find.
     try:
         with (
             torch.cuda.device(problem.device.index if problem.device.type == "cuda" else -1),
-            tqdm(configs, "backward" if needs else "forward", leave=False, disable=None if wide else True) as progress,
+            tqdm(
+                configs, "backward" if pass_.backward else "forward", leave=False, disable=None if wide else True
+            ) as progress,
         ):
-            trials = search.trials(problem, needs, gpu_shapes)
+            trials = search.trials(problem, pass_, gpu_shapes)
             result = search.search(trials, progress, timer or search.gpu_timer, budget)
     except torch.OutOfMemoryError:
         _log.warning("triton_deform has too little memory to tune [%s], and uses its heuristic.", key)
@@ -184,7 +186,7 @@ def tune(budget: float = 60.0) -> Iterator[dict[str, "Result"]]:
         _log.warning(
             "triton_deform has nothing to tune: no call ran on a GPU, without an override or deterministic mode."
         )
-    for (_, key), (problem, needs, gpu_shapes) in calls.items():
-        if (result := tune_pass(problem, needs, budget, gpu_shapes=gpu_shapes)) is not None:
+    for (_, key), (problem, pass_, gpu_shapes) in calls.items():
+        if (result := tune_pass(problem, pass_, budget, gpu_shapes=gpu_shapes)) is not None:
             results[key] = result
-            tqdm.write(describe_result(problem, needs, result))
+            tqdm.write(describe_result(problem, pass_, result))
