@@ -1,6 +1,7 @@
 """The numerical contract as code: error against fp64, beside the error of plain PyTorch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -74,8 +75,9 @@ def errors(problem: Problem, tensors: Tensors, grad_out: Tensor, results: dict[s
     wide = tensors._replace(
         **{name: t.double() for name, t in zip(Tensors._fields, tensors.differentiable, strict=False) if t is not None}
     )
-    exact = _by_sample(problem, wide, grad_out, torch.float64)
-    plain = _by_sample(problem, tensors, grad_out, problem.compute_dtype)
+    with _any_algorithms():
+        exact = _by_sample(problem, wide, grad_out, torch.float64)
+        plain = _by_sample(problem, tensors, grad_out, problem.compute_dtype)
     floor = 1e-12 if problem.compute_dtype == torch.float64 else 1e-6
     return {
         name: Error(
@@ -84,6 +86,17 @@ def errors(problem: Problem, tensors: Tensors, grad_out: Tensor, results: dict[s
         )
         for name, result in results.items()
     }
+
+
+@contextmanager
+def _any_algorithms() -> Iterator[None]:
+    """On a GPU, `grid_sample` refuses its backward pass in deterministic mode."""
+    enabled, warns = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(False)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(enabled, warn_only=warns)
 
 
 def _by_sample(problem: Problem, tensors: Tensors, grad_out: Tensor, dtype: torch.dtype) -> dict[str, Tensor]:

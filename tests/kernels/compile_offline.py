@@ -8,8 +8,8 @@ import torch
 from bench import offline
 from tests.helpers import ALL, make, run
 from triton_deform import accuracy, tuning, workloads
-from triton_deform.kernels.arguments import Layout
 from triton_deform.kernels.passes import build
+from triton_deform.kernels.signature import Signature
 from triton_deform.problem import FORWARD, TRAINING, Pass
 
 
@@ -39,15 +39,16 @@ def variants(driver):
     # Tables in GPU memory.
     problem, tensors = small("levels=3x4+2x2,M=2,D=16,P=1")
     tensors = tensors._replace(shapes=torch.tensor(problem.shapes), starts=torch.tensor([0, 12], dtype=torch.int32))
-    layout = Layout(replace(problem, shapes=None), tensors)
-    build(layout, tuning.Config(band=4), FORWARD)(tensors)
-    layout.device_starts, layout.host_starts = True, None
-    build(layout, tuning.Config(band=4), Pass(True, ALL))(tensors, torch.ones(problem.output_shape))
+    signature = Signature(replace(problem, shapes=None), tensors)
+    build(signature, tuning.Config(band=4), FORWARD)(tensors)
+    signature.device_starts, signature.host_starts = True, None
+    build(signature, tuning.Config(band=4), Pass(True, ALL))(tensors, torch.ones(problem.output_shape))
     assert {kernel.name for kernel in driver.compiled} == {
         "forward_kernel",
         "backward_kernel",
-        "bin_kernel",
-        "tile_kernel",
+        "sort_kernel",
+        "walk_kernel",
+        "carry_kernel",
     }
 
 

@@ -1,17 +1,22 @@
+import random
+
 import pytest
 import torch
 
+triton = pytest.importorskip("triton")
 interpreter = pytest.importorskip("triton.runtime.interpreter")
 
 
 @pytest.fixture(autouse=True)
 def _poisoned(monkeypatch):
-    """What a kernel fails to write stays NaN."""
+    """What a kernel fails to write stays NaN, or an index far outside every buffer."""
     new_empty = torch.Tensor.new_empty
 
     def poisoned(self, *args, **kwargs):
         tensor = new_empty(self, *args, **kwargs)
-        return tensor.fill_(torch.nan) if type(tensor) is torch.Tensor and tensor.is_floating_point() else tensor
+        if type(tensor) is not torch.Tensor or tensor.element_size() == 1:
+            return tensor
+        return tensor.fill_(torch.nan if tensor.is_floating_point() else torch.iinfo(tensor.dtype).max // 2)
 
     monkeypatch.setattr(torch.Tensor, "new_empty", poisoned)
 
@@ -32,3 +37,29 @@ def _quicker_interpreter(monkeypatch):
 
     monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+
+
+@pytest.fixture(autouse=True)
+def shuffle_programs(monkeypatch):
+    """Call it to run later launches' programs in another order. A GPU does that by itself.
+
+    A simulator of compiled code has a `seed` for its schedule, and runs every test with a shuffled one.
+    """
+    if not triton.knobs.runtime.interpret:
+        driver = triton.runtime.driver.active
+        if not hasattr(driver, "seed"):
+            return lambda: None
+        driver.seed = 1
+        return lambda: setattr(driver, "seed", driver.seed + 1)
+    builder, order, shuffler = interpreter.interpreter_builder, [], random.Random(0)
+    set_size, set_index = builder.set_grid_dim, builder.set_grid_idx
+
+    def begin(x, y, z):
+        order[:] = shuffler.sample(range(x), x)
+        set_size(x, y, z)
+
+    def shuffle():
+        monkeypatch.setattr(builder, "set_grid_dim", begin)
+        monkeypatch.setattr(builder, "set_grid_idx", lambda x, y, z: set_index(order[x], y, z))
+
+    return shuffle

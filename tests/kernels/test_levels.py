@@ -7,9 +7,9 @@ import torch
 
 from tests.helpers import ALL, DEVICE, assert_results, variant
 from triton_deform import accuracy
-from triton_deform.kernels.arguments import Layout
 from triton_deform.kernels.config import Config
 from triton_deform.kernels.passes import build
+from triton_deform.kernels.signature import Signature
 from triton_deform.problem import FORWARD, Pass
 
 CONFIG = Config(band=2, algorithm="binned")
@@ -20,11 +20,11 @@ def run_kernels(problem, tensors, grad_out, shapes, starts, starts_on_host=False
         return None if rows is None else torch.tensor(rows, dtype=dtype, device=device)
 
     tensors = tensors._replace(shapes=table(shapes), starts=table(starts, "cpu" if starts_on_host else DEVICE))
-    layout = Layout(problem if shapes is None else replace(problem, shapes=None), tensors)
+    signature = Signature(problem if shapes is None else replace(problem, shapes=None), tensors)
     if starts is not None and not starts_on_host:
-        layout.device_starts, layout.host_starts = True, None
-    results = {"output": build(layout, CONFIG, FORWARD)(tensors)}
-    grads = build(layout, CONFIG, Pass(True, ALL))(tensors, grad_out)
+        signature.device_starts, signature.host_starts = True, None
+    results = {"output": build(signature, CONFIG, FORWARD)(tensors)}
+    grads = build(signature, CONFIG, Pass(True, ALL))(tensors, grad_out)
     return results | {
         f"grad_{name}": grad for name, grad in zip(tensors._fields, grads, strict=False) if grad is not None
     }

@@ -1,304 +1,158 @@
-"""The backward pass of every operator. It recomputes weights and locations, so forward saves only its inputs."""
+"""The backward pass of every operator, query by query. It recomputes the samples, so forward saves only its inputs."""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from triton_deform.kernels.arguments import Layout, Sizes
-from triton_deform.kernels.bilinear import corner_factors, corner_pointers, corners, gather, maps_of
-from triton_deform.kernels.binned import BinnedScatter
-from triton_deform.kernels.config import Config
-from triton_deform.kernels.launch import Launch
-from triton_deform.kernels.levels import level_at, read_levels
-from triton_deform.kernels.locations import (
-    box_step,
-    cameras_of,
-    next_view,
-    point_rows,
-    reference_at,
-    reference_row,
-    softmax_terms,
-    to_pixels,
-    weight_of,
+from triton_deform.kernels.arguments import Inputs, Sizes, unpack
+from triton_deform.kernels.bilinear import (
+    Corners,
+    Maps,
+    corner_factors,
+    corner_pointers,
+    dense_maps,
+    find_corners,
+    value_maps,
 )
+from triton_deform.kernels.levels import Level, Levels, read_levels
+from triton_deform.kernels.locations import Group, find_points, load_group, locate
+from triton_deform.kernels.point_gradients import (
+    add_reference_gradient,
+    close_softmax,
+    finite_or_zero,
+    keep_for_softmax,
+    sample_gradient,
+    team_totals,
+)
+from triton_deform.kernels.registers import added, repeated, store_run
 from triton_deform.kernels.threads import (
-    added,
+    Owner,
+    Row,
     chunk_channels,
+    find_owner,
     in_row,
-    load_run,
-    place,
-    repeated,
-    store_run,
-    sum_lanes,
-    widen,
+    lane_index,
+    load_row,
+    output_row,
+    sweep_of,
 )
-from triton_deform.problem import Gradients, Needs, Tensors, reference_gradient
+from triton_deform.kernels.views import Cameras, find_cameras, flagged_cameras, next_view
+
+
+class Targets(NamedTuple):
+    """Pointers to the dense gradients. One that is None costs nothing."""
+
+    value: Any  # zeroed sums, which get four rows of atomics for each sample
+    references: Any  # zeroed sums with a head axis, so that each belongs to one thread
+    offsets: Any
+    logits: Any
 
 
 @triton.jit
 def backward_kernel(
-    value: tl.tensor,
-    references: tl.tensor,
-    offsets: tl.tensor,
-    logits: tl.tensor,
-    visible: tl.tensor,
-    shapes: "tl.tensor | tl.tuple",
-    starts: "tl.tensor | tl.tuple",
-    N: Sizes,
-    grad_out: tl.tensor,
-    grad_value: tl.tensor,
-    grad_references: tl.tensor,
-    grad_offsets: tl.tensor,
-    grad_logits: tl.tensor,
-    unbinned: tl.tensor,
-    C: tl.constexpr,
+    inputs: Inputs, packed_sizes: Sizes, grad_out: tl.tensor, grads: Targets, only: tl.tensor, spec: tl.constexpr
 ) -> None:
-    """A gradient that is None costs nothing. The others are dense, and the first two are zeroed sums.
+    """With `only`, a dense (B, N, Q) of flags, it takes just the cameras that are flagged."""
+    sizes = Sizes(*unpack(packed_sizes))
+    levels = read_levels(inputs, sizes, spec)
+    owner = find_owner(levels, sizes, spec)
+    cameras = find_cameras(inputs, owner, sizes, spec)
+    if only is not None:
+        cameras = flagged_cameras(cameras, only, owner, sizes, spec)
+        if cameras.turns == 0:
+            return
+    grad_out += output_row(owner, sizes, spec) * spec.channels
+    grad = Row(grad_out, load_row(grad_out, 0, owner.live, spec))
+    for frame in range(spec.frames):
+        _frame_gradients(inputs, grad, grads, owner, cameras, frame, levels, sizes, spec)
 
-    `grad_value` gets four rows of atomics for each sample, or only for the (B, N, Q) that `unbinned` marks.
-    `grad_references` has a head axis, so that each of its sums belongs to one thread.
+
+@triton.jit
+def _frame_gradients(
+    inputs: Inputs,
+    grad: Row,
+    grads: Targets,
+    owner: Owner,
+    cameras: Cameras,
+    frame: tl.tensor,
+    levels: Levels,
+    sizes: Sizes,
+    spec: tl.constexpr,
+) -> None:
+    """Store the gradients of one frame's offsets and logits."""
+    points = find_points(inputs, owner, frame, cameras.share, sizes, spec)
+    first_sample = (output_row(owner, sizes, spec) * spec.frames + frame) * spec.samples
+    zero, stores = tl.zeros((spec.threads,), spec.real), owner.live & (lane_index(spec) == 0)
+    kept, weighted = repeated(zero, spec.group * ((spec.steps + spec.lanes - 1) // spec.lanes)), zero
+    for step in tl.range(spec.steps, loop_unroll_factor=spec.unroll):
+        # Sum a group's gradients over the views that share it.
+        group, pending = load_group(points, step * spec.group, levels, spec), cameras.seen
+        by_offset, by_weight = repeated(zero, 2 * spec.group), repeated(zero, spec.group)
+        for turn in range(spec.turns):
+            if turn < cameras.turns:
+                view, level, pending = next_view(pending, frame, group.level, spec)
+                parts = _view_gradients(inputs, grad, grads, owner, view, level, group, sizes, spec)
+                by_offset, by_weight = added(by_offset, parts[0]), added(by_weight, parts[1])
+
+        # Sum them over the team's lanes, and store them. A softmax's gradient must wait for all the weights'.
+        if grads.offsets is not None:
+            store_run(grads.offsets + (first_sample + group.first) * 2, team_totals(by_offset, cameras, spec), stores)
+        if grads.logits is not None:
+            by_weight = team_totals(by_weight, cameras, spec)
+            if spec.softmax:
+                kept, weighted = keep_for_softmax(kept, weighted, by_weight, group.weights, step, spec)
+            else:
+                store_run(grads.logits + first_sample + group.first, by_weight, stores)
+    if grads.logits is not None and spec.softmax:
+        close_softmax(grads.logits + first_sample, points, kept, weighted, owner, cameras, spec)
+
+
+@triton.jit
+def _view_gradients(
+    inputs: Inputs,
+    grad: Row,
+    grads: Targets,
+    owner: Owner,
+    view: tl.tensor,
+    level: Level,
+    group: Group,
+    sizes: Sizes,
+    spec: tl.constexpr,
+) -> tl.tuple:
+    """Add a group's part in one view to the gradients of the value and the references.
+
+    Returns its gradients by its offsets and by its weights, each over the thread's own channels.
     """
-    READS: tl.constexpr = grad_references is not None or grad_offsets is not None or grad_logits is not None
-    levels = read_levels(shapes, starts, N, C)
-    batch, query, head, live = place(levels, N, C)
-    seen, rounds, share = cameras_of(visible, batch, query, N, C)
-    lane = tl.arange(0, C.threads) % C.lanes
-    owner = (batch * (N.queries >> 1) + query) * C.heads + head
-    grad_out += owner * C.channels
-    grad = _load_pass(grad_out, 0, live, C)
-    zero = tl.zeros((C.threads,), C.real)
-    for frame in range(C.frames):
-        own_offsets, own_logits = point_rows(offsets, logits, batch, query, head, frame, N, C)
-        top, scale = softmax_terms(own_logits, share, C)
-        own_first = (owner * C.frames + frame) * C.samples
-        kept, expected = repeated(zero, C.group * ((C.steps + C.lanes - 1) // C.lanes)), zero
-        for step in tl.range(C.steps, loop_unroll_factor=C.unroll):
-            first = step * C.group
-            level, level_height, width, start = level_at(first, C.firsts, levels, C)
-            xy, logit = load_run(own_offsets + 2 * first, 2 * C.group, C), load_run(own_logits + first, C.group, C)
-            d_xy, d_weight, left = repeated(zero, 2 * C.group), repeated(zero, C.group), seen
-            for turn in range(C.rounds):
-                if turn < rounds:
-                    view, height, left = next_view(left, frame, level_height, C)
-                    maps, active = maps_of(value, batch, view, head, N, C), live
-                    if C.cameras:
-                        active &= height > 0
-                    plane = batch * (C.frames * C.rounds) + view
-                    grad_maps, scatters = grad_value, active
-                    if grad_value is not None:
-                        grad_maps += (plane * (N.pixels >> 1) * C.heads + head) * C.channels
-                    if unbinned is not None:
-                        scatters &= tl.load(unbinned + plane * (N.queries >> 1) + query) != 0
-                    turn_xy, turn_weight = (), ()
-                    for point in tl.static_range(C.group):
-                        if C.cameras or point == 0:
-                            row = reference_row(first + point, level, C)
-                            reference = reference_at(references, batch, view, query, row, N, C)
-                            d_reference = repeated(zero, 4 if C.box else 2)
-                        x, slope_x = to_pixels(xy[2 * point], reference, 0, width, level, C)
-                        y, slope_y = to_pixels(xy[2 * point + 1], reference, 1, height, level, C)
-                        pixel, inside, fx, fy = corners(x, y, height, width, C)
-                        weight = weight_of(logit[point], top, scale, C)
-                        factors, dots = corner_factors(weight, fx, fy, C), repeated(zero, len(inside))
-                        for row_pass in range(C.passes):
-                            part = grad
-                            if C.passes > 1:
-                                part = _load_pass(grad_out, row_pass, live, C)
-                            if READS:
-                                dots = _add_dots(dots, part, row_pass, maps, start + pixel, inside, width, C)
-                            if grad_value is not None:
-                                _scatter(grad_maps, part, row_pass, start + pixel, inside, scatters, factors, width, C)
-                        sampled, d_x, d_y = _slopes(dots, weight, fx, fy, C)
-                        turn_xy = turn_xy + (d_x * _finite(slope_x, C), d_y * _finite(slope_y, C))
-                        turn_weight = turn_weight + (sampled,)
-                        if grad_references is not None:
-                            d_x, d_y = d_x * width.to(C.real), d_y * height.to(C.real)
-                            d_reference = _add_reference(
-                                d_reference, d_x, d_y, xy[2 * point], xy[2 * point + 1], level, C
-                            )
-                            if C.cameras or point == C.group - 1:
-                                at = ((plane * (N.queries >> 1) + query) * C.heads + head) * C.rows + row
-                                _flush_reference(grad_references, at, d_reference, active & (lane == 0), C)
-                    d_xy, d_weight = added(d_xy, turn_xy), added(d_weight, turn_weight)
-            if grad_offsets is not None:
-                store_run(grad_offsets + (own_first + first) * 2, _totals(d_xy, seen, C), live & (lane == 0))
-            if grad_logits is not None:
-                d_weight = _totals(d_weight, seen, C)
-                if C.fused:
-                    kept = _keep(kept, d_weight, step, lane, C)
-                    for point in tl.static_range(C.group):
-                        expected += weight_of(logit[point], top, scale, C) * d_weight[point]
-                else:
-                    store_run(grad_logits + own_first + first, d_weight, live & (lane == 0))
-        if grad_logits is not None and C.fused:
-            _close_softmax(grad_logits + own_first, own_logits, kept, expected / share, top, scale, seen, live, C)
+    maps, locations = value_maps(inputs, owner, view, sizes, spec), locate(inputs, owner, view, group, sizes, spec)
+    plane = owner.batch * spec.views + view
+    by_pixel, by_offset, by_weight = (), (), ()
+    for point in tl.static_range(spec.group):
+        corners, weight = find_corners(locations.x[point], locations.y[point], level, spec), group.weights[point]
+        by_x, by_y, sampled = sample_gradient(maps, corners, weight, grad, spec)
+        if grads.value is not None:
+            grad_maps = dense_maps(grads.value, plane, owner.head, sizes, spec)
+            _scatter(grad_maps, corners, weight, grad, owner.live, spec)
+        by_pixel, by_weight = by_pixel + (by_x, by_y), by_weight + (sampled,)
+        by_offset = by_offset + (
+            by_x * finite_or_zero(locations.x_slope[point], spec),
+            by_y * finite_or_zero(locations.y_slope[point], spec),
+        )
+    if grads.references is not None:
+        add_reference_gradient(grads.references, by_pixel, owner, plane, level, group, sizes, spec)
+    return by_offset, by_weight
 
 
 @triton.jit
-def _load_pass(grad_out: tl.tensor, row_pass: tl.tensor, live: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    chunks = ()
-    for chunk in tl.static_range(C.chunks):
-        channels = chunk_channels(chunk, row_pass, C)
-        chunks = chunks + (widen(tl.load(grad_out[:, None] + channels, in_row(live, channels, C), other=0), C),)
-    return chunks
-
-
-@triton.jit
-def _add_dots(
-    dots: tl.tuple,
-    grad: tl.tuple,
-    row_pass: tl.tensor,
-    maps: tl.tuple,
-    pixel: tl.tensor,
-    inside: tl.tuple,
-    width: tl.tensor,
-    C: tl.constexpr,
-) -> tl.tuple:
-    """Add `grad · corner`, over each thread's own channels."""
-    for chunk in tl.static_range(C.chunks):
-        rows, products = gather(maps, pixel, inside, width, chunk_channels(chunk, row_pass, C), C), ()
-        for corner in tl.static_range(len(rows)):
-            products = products + (tl.sum(rows[corner] * grad[chunk], 1),)
-        dots = added(dots, products)
-    return dots
-
-
-@triton.jit
-def _scatter(
-    grad_maps: tl.tensor,
-    grad: tl.tuple,
-    row_pass: tl.tensor,
-    pixel: tl.tensor,
-    inside: tl.tuple,
-    scatters: tl.tensor,
-    factors: tl.tuple,
-    width: tl.tensor,
-    C: tl.constexpr,
-) -> None:
-    for chunk in tl.static_range(C.chunks):
-        channels = chunk_channels(chunk, row_pass, C)
-        pointers = corner_pointers((grad_maps, tl.full((), C.heads * C.channels, tl.int64)), pixel, width, channels)
-        for corner in tl.static_range(len(inside)):
-            mask = in_row(inside[corner] & scatters, channels, C)
-            # Any other order than "relaxed" puts a memory barrier around every atomic.
-            tl.atomic_add(pointers[corner], factors[corner][:, None] * grad[chunk], mask, sem="relaxed")
-
-
-@triton.jit
-def _slopes(dots: tl.tuple, weight: tl.tensor, fx: tl.tensor, fy: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """A sample's gradient by its weight and by its pixel coordinates."""
-    if C.discrete:
-        return dots[0], tl.zeros_like(fx), tl.zeros_like(fx)
-    else:
-        top_slope, low_slope = dots[1] - dots[0], dots[3] - dots[2]
-        top = dots[0] + fx * top_slope
-        slope_y = dots[2] + fx * low_slope - top
-        return top + fy * slope_y, weight * (top_slope + fy * (low_slope - top_slope)), weight * slope_y
-
-
-@triton.jit
-def _finite(factor: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """A box's factor that is not finite put the sample outside the map. Its gradient is then 0, not 0 · inf."""
-    if C.box:
-        factor = tl.where(tl.abs(factor) < float("inf"), factor, 0)
-    return factor
-
-
-@triton.jit
-def _add_reference(
-    total: tl.tuple, d_x: tl.tensor, d_y: tl.tensor, x: tl.tensor, y: tl.tensor, level: tl.tensor, C: tl.constexpr
-) -> tl.tuple:
-    if C.box:
-        step = box_step(level, C)
-        return added(total, (d_x, d_y, d_x * step * _finite(x, C), d_y * step * _finite(y, C)))
-    else:
-        return added(total, (d_x, d_y))
-
-
-@triton.jit
-def _flush_reference(pointer: tl.tensor, at: tl.tensor, parts: tl.tuple, mask: tl.tensor, C: tl.constexpr) -> None:
-    for axis in tl.static_range(len(parts)):
-        tl.atomic_add(pointer + at * len(parts) + axis, sum_lanes(parts[axis], C), mask, sem="relaxed")
-
-
-@triton.jit
-def _totals(parts: tl.tuple, seen: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    totals = ()
-    for index in tl.static_range(len(parts)):
-        totals = totals + (_if_seen(sum_lanes(parts[index], C), seen, C),)
-    return totals
-
-
-@triton.jit
-def _if_seen(x: tl.tensor, seen: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    if C.cameras:
-        x = tl.where(seen != 0, x, 0)
-    return x
-
-
-@triton.jit
-def _keep(kept: tl.tuple, d_weight: tl.tuple, step: tl.tensor, lane: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """The softmax's gradient needs all the weights' first. A row's lanes take turns at holding a step's."""
-    updated = ()
-    for index in tl.static_range(len(kept)):
-        mine = step == index // C.group * C.lanes + lane
-        updated = updated + (tl.where(mine, d_weight[index % len(d_weight)], kept[index]),)
-    return updated
-
-
-@triton.jit
-def _close_softmax(
-    grad_logits: tl.tensor,
-    logits: tl.tensor,
-    kept: tl.tuple,
-    expected: tl.tensor,
-    top: tl.tensor,
-    scale: tl.tensor,
-    seen: tl.tensor,
-    live: tl.tensor,
-    C: tl.constexpr,
-) -> None:
-    for slot in tl.static_range(len(kept) // C.group):
-        step = slot * C.lanes + tl.arange(0, C.threads) % C.lanes
-        first = tl.minimum(step, C.steps - 1) * C.group
-        logit, run = load_run(logits + first, C.group, C), ()
-        for point in tl.static_range(C.group):
-            d_logit = weight_of(logit[point], top, scale, C) * (kept[slot * C.group + point] - expected)
-            run = run + (_if_seen(d_logit, seen, C),)
-        store_run(grad_logits + first, run, live & (step < C.steps))
-
-
-class Backward:
-    """With `deterministic`, the value gradient is binned whatever the config says."""
-
-    def __init__(self, layout: Layout, config: Config, needs: Needs, deterministic: bool) -> None:
-        self.problem, self.inputs, self.needs = layout.problem, layout.inputs, needs
-        self.binned = None
-        if needs.value and (deterministic or config.algorithm == "binned"):
-            self.binned = BinnedScatter(layout, config, deterministic)
-        self.atomics = needs.value and (self.binned is None or self.binned.overflows)
-        spec = layout.spec(config, backward=True, atomics=self.atomics)
-        self.launch = Launch(backward_kernel, (layout.programs(spec), 1), config.warps, spec)
-        problem = self.problem
-        self.references_shape = (problem.batch, problem.views, problem.queries, problem.heads, spec.rows)
-
-    def __call__(self, tensors: Tensors, grad_out: Tensor) -> Gradients:
-        value, references, offsets, logits = tensors.differentiable
-        needs, real = self.needs, self.problem.compute_dtype
-        grad_out = grad_out.to(value.dtype).contiguous()
-        if grad_out.data_ptr() & 15:
-            grad_out = grad_out.clone()
-        grad_value = value.new_zeros(value.shape, dtype=real) if needs.value else None
-        # Binning comes first, so that its scratch memory is free again before the other gradients are allocated.
-        unbinned = None if self.binned is None or grad_value is None else self.binned(tensors, grad_out, grad_value)
-        grad_references = None
-        if references is not None and needs.references:
-            grad_references = references.new_zeros((*self.references_shape, references.shape[-1]), dtype=real)
-        grad_offsets = offsets.new_empty(offsets.shape) if needs.offsets else None
-        grad_logits = logits.new_empty(logits.shape) if needs.logits else None
-        if self.atomics or needs.points:
-            grads = (grad_value if self.atomics else None, grad_references, grad_offsets, grad_logits)
-            self.launch(*self.inputs(tensors), grad_out, *grads, unbinned)
-        if references is not None and grad_references is not None:
-            grad_references = reference_gradient(references, grad_references.sum(3))
-        return None if grad_value is None else grad_value.to(value.dtype), grad_references, grad_offsets, grad_logits
+def _scatter(maps: Maps, corners: Corners, weight: tl.tensor, grad: Row, live: tl.tensor, spec: tl.constexpr) -> None:
+    """Add a sample's share of `grad` to the row of each corner."""
+    factors = corner_factors(weight, corners.x_fraction, corners.y_fraction, spec)
+    for sweep in range(spec.sweeps):
+        chunks = sweep_of(grad, sweep, spec)
+        for chunk in tl.static_range(spec.chunks):
+            channels = chunk_channels(chunk, sweep, spec)
+            pointers = corner_pointers(maps, corners, channels)
+            for corner in tl.static_range(len(factors)):
+                mask = in_row(corners.inside[corner] & live, channels, spec)
+                # Any other order than "relaxed" puts a memory barrier around every atomic.
+                tl.atomic_add(pointers[corner], factors[corner][:, None] * chunks[chunk], mask, sem="relaxed")

@@ -1,74 +1,109 @@
 """The pixels that a sample touches, and their factors. Corners come as: top left, top right, low left, low right."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
-from triton_deform.kernels.arguments import Sizes
-from triton_deform.kernels.threads import in_row, widen
+from triton_deform.kernels.arguments import Inputs, Sizes
+from triton_deform.kernels.levels import Level
+from triton_deform.kernels.registers import widen
+from triton_deform.kernels.threads import Owner, in_row
+
+
+class Corners(NamedTuple):
+    """The four pixels around each thread's sample, or the one pixel of a discrete sample."""
+
+    top_left: tl.tensor  # an index among the pixels of all levels
+    low_left: tl.tensor
+    inside: tl.tuple  # whether each corner is on the map
+    x_fraction: tl.tensor
+    y_fraction: tl.tensor
+
+
+class Maps(NamedTuple):
+    """The pixels of each thread's head in one view."""
+
+    first_row: tl.tensor  # pointers
+    pixel_stride: tl.tensor
 
 
 @triton.jit
-def clamp_coordinate(x: tl.tensor, side: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def clamp_coordinate(x: tl.tensor, side: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """Make a coordinate small and finite. NaN fails the comparison, so a bilinear sample moves outside the map."""
-    if C.discrete:
-        return tl.floor(tl.minimum(tl.where(x > 0, x, 0), (side - 1).to(C.real)))
+    if spec.discrete:
+        return tl.floor(tl.minimum(tl.where(x > 0, x, 0), (side - 1).to(spec.real)))
     else:
-        return tl.minimum(tl.where(x > -2, x, -2), side.to(C.real))
+        return tl.minimum(tl.where(x > -2, x, -2), side.to(spec.real))
 
 
 @triton.jit
-def corners(x: tl.tensor, y: tl.tensor, height: tl.tensor, width: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    """The top left pixel's index in its map, which corners are inside, and the fractions along x and y."""
-    x, y = clamp_coordinate(x, width, C), clamp_coordinate(y, height, C)
-    x0, y0 = tl.floor(x), tl.floor(y)
-    column, row = x0.to(tl.int32), y0.to(tl.int32)
-    # As unsigned numbers, negative ones are past every size.
-    left, top = column.to(tl.uint32) < width.to(tl.uint32), row.to(tl.uint32) < height.to(tl.uint32)
-    if C.discrete:
-        return row * width + column, (top & left,), x - x0, y - y0
-    else:
-        right, low = (column + 1).to(tl.uint32) < width.to(tl.uint32), (row + 1).to(tl.uint32) < height.to(tl.uint32)
-        return row * width + column, (top & left, top & right, low & left, low & right), x - x0, y - y0
+def split_coordinate(x: tl.tensor) -> tl.tuple:
+    """A clamped coordinate's pixel and fraction."""
+    whole = tl.floor(x)
+    return whole.to(tl.int32), x - whole
 
 
 @triton.jit
-def corner_factors(weight: tl.tensor, fx: tl.tensor, fy: tl.tensor, C: tl.constexpr) -> tl.tuple:
-    if C.discrete:
+def within(index: tl.tensor, count: tl.tensor) -> tl.tensor:
+    """`0 <= index < count` in one comparison: as unsigned numbers, negative ones are past every size."""
+    return index.to(tl.uint32) < count.to(tl.uint32)
+
+
+@triton.jit
+def find_corners(x: tl.tensor, y: tl.tensor, level: Level, spec: tl.constexpr) -> Corners:
+    column, x_fraction = split_coordinate(clamp_coordinate(x, level.width, spec))
+    line, y_fraction = split_coordinate(clamp_coordinate(y, level.height, spec))
+    left, top = within(column, level.width), within(line, level.height)
+    inside = (top & left,)
+    if not spec.discrete:
+        right, low = within(column + 1, level.width), within(line + 1, level.height)
+        inside = (top & left, top & right, low & left, low & right)
+    pixel = level.first_pixel + (line * level.width + column)
+    return Corners(pixel, pixel + level.width, inside, x_fraction, y_fraction)
+
+
+@triton.jit
+def corner_factors(weight: tl.tensor, x_fraction: tl.tensor, y_fraction: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    if spec.discrete:
         return (weight,)
     else:
-        low = weight * fy
+        low = weight * y_fraction
         top = weight - low
-        return top - top * fx, top * fx, low - low * fx, low * fx
+        return top - top * x_fraction, top * x_fraction, low - low * x_fraction, low * x_fraction
 
 
 @triton.jit
-def corner_pointers(maps: tl.tuple, pixel: tl.tensor, width: tl.tensor, channels: tl.tensor) -> tl.tuple:
+def value_maps(inputs: Inputs, owner: Owner, view: tl.tensor, sizes: Sizes, spec: tl.constexpr) -> Maps:
+    at = owner.batch * sizes.value_batch_stride + view * sizes.value_view_stride
+    at += owner.head.to(tl.int64) * sizes.value_head_stride
+    stride = tl.full((), spec.pixel_stride, tl.int64)
+    if spec.pixel_stride == 0:
+        stride = tl.cast(sizes.value_pixel_stride, tl.int64) * spec.value_unit
+    return Maps(inputs.value + at * spec.value_unit, stride)
+
+
+@triton.jit
+def dense_maps(tensor: tl.tensor, plane: tl.tensor, head: tl.tensor, sizes: Sizes, spec: tl.constexpr) -> Maps:
+    """The maps in a dense tensor of the value's shape, such as its gradient."""
+    first_row = tensor + (plane * sizes.pixels * spec.heads + head) * spec.channels
+    return Maps(first_row, tl.full((), spec.heads * spec.channels, tl.int64))
+
+
+@triton.jit
+def corner_pointers(maps: Maps, corners: Corners, channels: tl.tensor) -> tl.tuple:
     """With a constant stride, the load instruction adds the step to the right-hand corners for free."""
-    rows, stride = maps[0][:, None] + channels, maps[1]
-    top = rows + (pixel.to(tl.int64) * stride)[:, None]
-    low = rows + ((pixel + width).to(tl.int64) * stride)[:, None]
-    return top, top + stride, low, low + stride
+    first = maps.first_row[:, None] + channels
+    top = first + (corners.top_left.to(tl.int64) * maps.pixel_stride)[:, None]
+    low = first + (corners.low_left.to(tl.int64) * maps.pixel_stride)[:, None]
+    return top, top + maps.pixel_stride, low, low + maps.pixel_stride
 
 
 @triton.jit
-def maps_of(
-    value: tl.tensor, batch: tl.tensor, view: tl.tensor, head: tl.tensor, N: Sizes, C: tl.constexpr
-) -> tl.tuple:
-    """A pointer to the first pixel of each thread's head, and the stride between pixels."""
-    at = batch * (N.value_batch >> 1) + view * (N.value_view >> 1) + head.to(tl.int64) * (N.value_head >> 1)
-    stride = tl.full((), C.pixel_stride, tl.int64)
-    if C.pixel_stride == 0:
-        stride = tl.cast(N.value_pixel >> 1, tl.int64) * C.value_unit
-    return value + at * C.value_unit, stride
-
-
-@triton.jit
-def gather(
-    maps: tl.tuple, pixel: tl.tensor, inside: tl.tuple, width: tl.tensor, channels: tl.tensor, C: tl.constexpr
-) -> tl.tuple:
+def gather(maps: Maps, corners: Corners, channels: tl.tensor, spec: tl.constexpr) -> tl.tuple:
     """One chunk of each corner's row. One outside the map is zero and is not read."""
-    pointers = corner_pointers(maps, pixel, width, channels)
-    rows = ()
-    for corner in tl.static_range(len(inside)):
-        rows = rows + (widen(tl.load(pointers[corner], in_row(inside[corner], channels, C), other=0), C),)
-    return rows
+    pointers, chunks = corner_pointers(maps, corners, channels), ()
+    for corner in tl.static_range(len(corners.inside)):
+        mask = in_row(corners.inside[corner], channels, spec)
+        chunks = chunks + (widen(tl.load(pointers[corner], mask, other=0), spec),)
+    return chunks

@@ -1,17 +1,19 @@
 """How a kernel divides its work. A config changes speed and the order of sums, never what is computed."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 from triton_deform.problem import MAX_SIDE, SCA, Problem
 
 ALGORITHMS = ("direct", "binned")
-_LARGEST = {"queries": 1024, "heads": 16, "warps": 16, "chunks": 4, "split": 8, "band": 64, "block": 64}
+_LARGEST = {"queries": 1024, "heads": 16, "warps": 16, "chunks": 4, "split": 8, "band": 64, "block": 256, "points": 4}
+MOST_REPEATS = 8  # times that a program's work may fill its warps
+CACHE_LINE = 128  # bytes
 
 
 @dataclass(frozen=True)
 class Config:
-    """Every number is a power of two. One that a call cannot use is lowered to the nearest that it can."""
+    """Every number but `registers` is a power of two. One that a call cannot use is lowered."""
 
     queries: int = 32  # for each program
     heads: int = 1  # for each program
@@ -20,7 +22,9 @@ class Config:
     split: int = 1  # forward only: groups of threads that share a query's points, to fill the GPU with a small call
     band: int = 1  # where queries are pixels, a program takes a patch of this height instead of a strip
     algorithm: str = "direct"  # backward only: how the value gradient is summed
-    block: int = 32  # binned only: samples in one matrix product
+    block: int = 32  # binned only: sorted samples that one team sums
+    points: int = 4  # whose loads a thread has in flight together. Fewer need fewer registers
+    registers: int = 0  # NVIDIA only: the most for each thread, which keeps more warps resident. 0 sets no limit
 
     def __post_init__(self) -> None:
         if self.algorithm not in ALGORITHMS:
@@ -29,6 +33,8 @@ class Config:
             number = getattr(self, name)
             if type(number) is not int or not 1 <= number <= largest or number & (number - 1):
                 raise ValueError(f"{name} must be a power of two from 1 to {largest}, got {number!r}")
+        if type(self.registers) is not int or not (self.registers == 0 or 32 <= self.registers <= 128):
+            raise ValueError(f"registers must be 0, or from 32 to 128, got {self.registers!r}")
 
     def __str__(self) -> str:
         return " ".join(f"{field.name}={getattr(self, field.name)}" for field in fields(self))
@@ -45,7 +51,7 @@ def vector_width(problem: Problem, atomics: bool = False) -> int:
 
 
 def row_pieces(problem: Problem, vector: int) -> int:
-    """The vectors of a row that are handled side by side. A longer row takes several passes."""
+    """The vectors of a row that are handled side by side. A longer row takes several sweeps."""
     return min(32, power_of_two(problem.channels // vector))
 
 
@@ -62,3 +68,18 @@ def query_grid(problem: Problem) -> tuple[int, ...] | None:
     if problem.operator == SCA:
         return (side, side) if side * side == problem.queries else None
     return () if problem.queries == problem.pixels else None
+
+
+def line_heads(problem: Problem) -> int:
+    """How many heads' rows of the value share a cache line, up to the eight that one cycle can serve."""
+    return max(1, CACHE_LINE // power_of_two(max(16, problem.channels * problem.dtypes[0].itemsize)))
+
+
+def lowered(config: Config, problem: Problem, backward: bool, vector: int, repeats: int = MOST_REPEATS) -> Config:
+    """The nearest config that a call can use, with no more queries than fill its warps `repeats` times."""
+    pieces = row_pieces(problem, vector)
+    chunks, heads = min(config.chunks, pieces), math.gcd(config.heads, problem.heads)
+    split = 1 if backward else math.gcd(config.split, problem.samples)
+    queries = max(1, min(config.queries, repeats * 32 * config.warps * chunks // (pieces * heads * split)))
+    band = 1 if query_grid(problem) is None else min(config.band, queries)
+    return replace(config, queries=queries, heads=heads, chunks=chunks, split=split, band=band)

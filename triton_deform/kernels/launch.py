@@ -1,26 +1,31 @@
 """Launching with little host time."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
+
+from triton_deform.kernels.config import Config
 
 
 def runs_on(device: torch.device) -> bool:
     return device.type == "cuda" or (device.type == "cpu" and triton.knobs.runtime.interpret)
 
 
-def _target() -> Any:
-    return None if triton.knobs.runtime.interpret else triton.runtime.driver.active.get_current_target()
+class Constants(dict[str, Any]):
+    """A kernel's compile-time values as one argument, whose attributes they are. A string names a dtype.
 
+    It is a dictionary because Triton writes a kernel's constants as JSON whenever a JIT hook is set.
+    """
 
-def dot_precision(dtype: torch.dtype) -> str:
-    """How to multiply an fp32 matrix by one of `dtype`, without losing bits that a result of `dtype` would show."""
-    target = _target()
-    if target is not None and (target.backend != "cuda" or target.arch < 80):
-        return "ieee"
-    return "halves" if dtype == torch.bfloat16 else "tf32x3"  # Small weights would underflow in fp16.
+    def __init__(self, fields: NamedTuple) -> None:
+        super().__init__(fields._asdict())
+        for name, field in self.items():
+            setattr(self, name, tl.constexpr(tl.dtype(field) if isinstance(field, str) else field))
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self.values()))
 
 
 class Launch:
@@ -30,19 +35,21 @@ class Launch:
     runs. So only the first launch goes that way, and later ones go straight to the kernel that it compiled.
     """
 
-    def __init__(self, kernel: Any, grid: tuple[int, int], warps: int, *constants: Any) -> None:
-        """`constants` are named tuples, and the kernel's last arguments."""
-        self.kernel, self.grid = kernel, (*grid, 1)
-        # A config counts warps of 32 threads, and AMD's are of 64.
-        self.warps = max(1, warps * 32 // target.warp_size) if (target := _target()) else warps
-        self.constants = [group._make(map(tl.constexpr, group)) for group in constants]
+    def __init__(self, kernel: Any, grid: tuple[int, int], config: Config, constants: NamedTuple) -> None:
+        """The config gives the warps and registers, and `constants` become the kernel's last argument."""
+        self.kernel, self.grid, self.constants = kernel, (*grid, 1), Constants(constants)
+        self.options = {"num_warps": config.warps, "num_stages": 1, "enable_fp_fusion": True}
+        if not triton.knobs.runtime.interpret:
+            target = triton.runtime.driver.active.get_current_target()
+            self.options["num_warps"] = max(1, config.warps * 32 // target.warp_size)  # AMD's have 64 threads.
+            if config.registers and target.backend == "cuda":
+                self.options["maxnreg"] = config.registers
         self.run: Any = None
 
     def __call__(self, *arguments: Any) -> None:
         if self.run is not None:
-            self.run(*arguments, *self.constants)
+            self.run(*arguments, self.constants)
             return
-        options = {"num_warps": self.warps, "num_stages": 1, "enable_fp_fusion": True}
-        compiled = self.kernel[self.grid](*arguments, *self.constants, **options)
+        compiled = self.kernel[self.grid](*arguments, self.constants, **self.options)
         if compiled is not None:  # The interpreter compiles nothing.
             self.run = compiled[self.grid]

@@ -1,145 +1,139 @@
-"""Which thread does what.
+"""Which thread does what. docs/kernels.md has a picture.
 
 A tensor of shape [threads] holds one scalar for each thread, and a tuple of chunks [threads, vector] holds each
 thread's part of a row. Every access is at most 16 bytes along its last axis, so Triton gives them all one layout.
 Scalars and rows then meet in registers, with no shared memory and no barrier.
 """
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from triton_deform.kernels.arguments import Sizes
 from triton_deform.kernels.levels import Levels, level_at
+from triton_deform.kernels.registers import widen
 
-INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+class Owner(NamedTuple):
+    """The query and head that each thread works for."""
+
+    batch: tl.tensor
+    query: tl.tensor
+    head: tl.tensor
+    live: tl.tensor  # False for the spare threads of the last program, which repeat the last query
+
+
+class Row(NamedTuple):
+    """A row that is used many times. Its first sweep, which is usually all of it, stays in registers."""
+
+    pointers: tl.tensor
+    chunks: tl.tuple
 
 
 @triton.jit
-def place(levels: Levels, N: Sizes, C: tl.constexpr) -> tl.tuple:
-    """Each thread's batch, query and head, and whether it is live. Spare threads repeat the last query."""
-    queries = N.queries >> 1
-    blocks = (queries + (C.queries - 1)) // C.queries
-    program = tl.program_id(0) // (C.heads // C.head_group)
-    slot = tl.arange(0, C.threads) // (C.split * C.lanes)
-    head = tl.program_id(0) % (C.heads // C.head_group) * C.head_group + slot % C.head_group
-    index = program % blocks * C.queries + slot // C.head_group
-    query = tl.minimum(index, queries - 1)
-    if C.band > 1:
-        query = _band_order(query, levels, N, C)
-    return (program // blocks).to(tl.int64), query.to(tl.int64), head, index < queries
+def lane_index(spec: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, spec.threads) % spec.lanes
 
 
 @triton.jit
-def _band_order(index: tl.tensor, levels: Levels, N: Sizes, C: tl.constexpr) -> tl.tensor:
-    """Walk each band of rows column by column, so that consecutive indices form a patch.
+def split_index(spec: tl.constexpr) -> tl.tensor:
+    """Which of the teams that share a query and head each thread is in."""
+    return tl.arange(0, spec.threads) // (spec.line_heads * spec.lanes) % spec.split
+
+
+@triton.jit
+def _line_index(spec: tl.constexpr) -> tl.tensor:
+    """Counts the sets of `line_heads` neighbouring heads of one query."""
+    return tl.arange(0, spec.threads) // (spec.split * spec.line_heads * spec.lanes)
+
+
+@triton.jit
+def find_owner(levels: Levels, sizes: Sizes, spec: tl.constexpr) -> Owner:
+    """Programs go through heads fastest, then blocks of queries, then the batch."""
+    HEAD_BLOCKS: tl.constexpr = spec.heads // spec.program_heads
+    query_blocks, block = tl.cdiv(sizes.queries, spec.queries), tl.program_id(0) // HEAD_BLOCKS
+    pair = _line_index(spec) * spec.line_heads + tl.arange(0, spec.threads) // spec.lanes % spec.line_heads
+    head = tl.program_id(0) % HEAD_BLOCKS * spec.program_heads + pair % spec.program_heads
+    index = block % query_blocks * spec.queries + pair // spec.program_heads
+    batch = (block // query_blocks).to(tl.int64)
+    return Owner(batch, query_at(index, levels, sizes, spec), head, index < sizes.queries)
+
+
+@triton.jit
+def output_row(owner: Owner, sizes: Sizes, spec: tl.constexpr) -> tl.tensor:
+    """The owner's index in a dense (B, Q, M)."""
+    return (owner.batch * sizes.queries + owner.query) * spec.heads + owner.head
+
+
+@triton.jit
+def query_at(index: tl.tensor, levels: Levels, sizes: Sizes, spec: tl.constexpr) -> tl.tensor:
+    """Walk each band of lines column by column, so that consecutive indices form a patch of queries.
 
     It is a permutation without padding, so the host needs no shapes to size the launch.
     """
-    if C.pixel_queries:
-        _, height, width, first = level_at(index, levels.firsts, levels, C)
-    else:
-        height, width, first = N.grid_height >> 1, N.grid_width >> 1, 0
-    span = tl.maximum(width, 1) * C.band
-    top = (index - first) // span * C.band
-    rest = index - first - top * width
-    rows = tl.maximum(tl.minimum(height - top, C.band), 1)
-    return tl.where(levels.valid, first + (top + rest % rows) * width + rest // rows, index)
+    index = tl.minimum(index, sizes.queries - 1)
+    if spec.band > 1:
+        if spec.pixel_queries:
+            _, height, width, first = level_at(index, levels.first_pixels, levels, spec)
+        else:
+            height, width, first = sizes.grid_height, sizes.grid_width, 0
+        top = (index - first) // (tl.maximum(width, 1) * spec.band) * spec.band
+        rest = index - first - top * width
+        lines = tl.maximum(tl.minimum(height - top, spec.band), 1)
+        index = tl.where(levels.valid, first + (top + rest % lines) * width + rest // lines, index)
+    return index.to(tl.int64)
 
 
 @triton.jit
-def chunk_channels(CHUNK: tl.constexpr, row_pass: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def chunk_channels(CHUNK: tl.constexpr, sweep: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """The channels of one of each thread's chunks, [threads, vector].
 
-    Neighbouring rows take their chunks in different orders, so that one load spreads over all cache banks.
+    A head's rows all lie in the same cache banks. So neighbouring teams take neighbouring heads until those fill a
+    cache line, and further teams take their chunks in another order. One load then spreads over all banks.
     """
-    thread = tl.arange(0, C.threads)
-    chunk = (CHUNK + thread // (C.split * C.lanes)) % C.chunks
-    piece = (row_pass * C.chunks + chunk) * C.lanes + thread % C.lanes
-    return piece[:, None] * C.vector + tl.arange(0, C.vector)[None, :]
+    chunk = (CHUNK + _line_index(spec)) % spec.chunks
+    piece = (sweep * spec.chunks + chunk) * spec.lanes + lane_index(spec)
+    return piece[:, None] * spec.vector + tl.arange(0, spec.vector)[None, :]
 
 
 @triton.jit
-def in_row(mask: tl.tensor, channels: tl.tensor, C: tl.constexpr) -> tl.tensor:
+def in_row(mask: tl.tensor, channels: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """A [threads] mask for a chunk, without the channels past the row's end."""
     mask = mask[:, None]
-    if C.channels % (C.chunks * C.lanes * C.vector) != 0:
-        mask = mask & (channels < C.channels)
+    if spec.channels % (spec.chunks * spec.lanes * spec.vector) != 0:
+        mask = mask & (channels < spec.channels)
     return mask
 
 
 @triton.jit
-def widen(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    if x.dtype == tl.bfloat16 and C.real == tl.float32:
-        # As integer work, this is one instruction for each number instead of one and a half.
-        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+def load_row(row: tl.tensor, sweep: tl.tensor, mask: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    """Each thread's chunks of the row that it points to, or zeros."""
+    chunks = ()
+    for chunk in tl.static_range(spec.chunks):
+        channels = chunk_channels(chunk, sweep, spec)
+        chunks = chunks + (widen(tl.load(row[:, None] + channels, in_row(mask, channels, spec), other=0), spec),)
+    return chunks
+
+
+@triton.jit
+def sweep_of(row: Row, sweep: tl.tensor, spec: tl.constexpr) -> tl.tuple:
+    if spec.sweeps > 1:
+        return load_row(row.pointers, sweep, tl.full((spec.threads,), 1, tl.int1), spec)
     else:
-        return x.to(C.real)
+        return row.chunks
 
 
 @triton.jit
-def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if DTYPE == tl.bfloat16:
-        x = x.to(tl.float32)
-        if INTERPRETED:  # The interpreter cuts bits off where a GPU rounds.
-            x = tl.where(x == x, (x.to(tl.int32, bitcast=True) + 0x8000).to(tl.float32, bitcast=True), x)
-    return x.to(DTYPE)
+def sum_lanes(x: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """Give every lane of a team the sum over those lanes, by shuffles."""
+    teams = tl.reshape(x, (spec.threads // spec.lanes, spec.lanes))
+    return tl.reshape(tl.broadcast_to(tl.sum(teams, 1, keep_dims=True), teams.shape), x.shape)
 
 
 @triton.jit
-def sum_lanes(x: tl.tensor, C: tl.constexpr) -> tl.tensor:
-    """Give every lane of a row the sum over those lanes, by shuffles."""
-    total = tl.sum(tl.reshape(x, (C.threads // C.lanes, C.lanes)), 1, keep_dims=True)
-    return tl.reshape(tl.broadcast_to(total, (C.threads // C.lanes, C.lanes)), (C.threads,))
-
-
-@triton.jit
-def load_run(pointers: tl.tensor, COUNT: tl.constexpr, C: tl.constexpr) -> tl.tuple:
-    """COUNT consecutive scalars for each thread, in loads of up to 16 bytes."""
-    WIDTH: tl.constexpr = min(COUNT, 128 // pointers.dtype.element_ty.primitive_bitwidth)
-    run = ()
-    for first in tl.static_range(0, COUNT, WIDTH):
-        run = run + unstack(widen(tl.load(pointers[:, None] + first + tl.arange(0, WIDTH)[None, :]), C))
-    return run
-
-
-@triton.jit
-def unstack(x: tl.tensor) -> tl.tuple:
-    if x.shape[1] == 1:
-        return (tl.reshape(x, (x.shape[0],)),)
-    else:
-        low, high = tl.split(tl.permute(tl.reshape(x, (x.shape[0], 2, x.shape[1] // 2)), (0, 2, 1)))
-        return unstack(low) + unstack(high)
-
-
-@triton.jit
-def store_run(pointers: tl.tensor, run: tl.tuple, mask: tl.tensor) -> None:
-    """The reverse of `load_run`."""
-    WIDTH: tl.constexpr = min(len(run), 128 // pointers.dtype.element_ty.primitive_bitwidth)
-    for first in tl.static_range(0, len(run), WIDTH):
-        part = narrow(_stack(run, first, WIDTH), pointers.dtype.element_ty)
-        tl.store(pointers[:, None] + first + tl.arange(0, WIDTH)[None, :], part, mask[:, None])
-
-
-@triton.jit
-def _stack(run: tl.tuple, FIRST: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    if WIDTH == 1:
-        return run[FIRST][:, None]
-    else:
-        halves = tl.join(_stack(run, FIRST, WIDTH // 2), _stack(run, FIRST + WIDTH // 2, WIDTH // 2))
-        return tl.reshape(tl.permute(halves, (0, 2, 1)), (halves.shape[0], WIDTH))
-
-
-@triton.jit
-def repeated(x: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    copies = ()
-    for _copy in tl.static_range(COUNT):
-        copies = copies + (x,)
-    return copies
-
-
-@triton.jit
-def added(xs: tl.tuple, ys: tl.tuple) -> tl.tuple:
-    sums = ()
-    for index in tl.static_range(len(xs)):
-        sums = sums + (xs[index] + ys[index],)
-    return sums
+def sum_split(chunk: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """Give every team the sum over the teams that share its query and head."""
+    LINE_THREADS: tl.constexpr = spec.line_heads * spec.lanes
+    teams = tl.reshape(chunk, (spec.threads // spec.split // LINE_THREADS, spec.split, LINE_THREADS, spec.vector))
+    return tl.reshape(tl.broadcast_to(tl.sum(teams, 1, keep_dims=True), teams.shape), chunk.shape)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from triton_deform.kernels import launch
-from triton_deform.kernels.arguments import Layout, must_copy
 from triton_deform.kernels.passes import build
+from triton_deform.kernels.signature import Signature, must_copy
 from triton_deform.problem import FORWARD, Gradients, Needs, Pass, Problem, Tensors
 from triton_deform.tuning import selection
 
@@ -22,7 +22,7 @@ class TritonPlan:
             )
         self.problem = problem
         self.copies = must_copy(tensors) if any(must_copy(tensors)) else ()
-        self.layout = Layout(problem, self._dense(tensors))
+        self.signature = Signature(problem, self._dense(tensors))
         self.gpu = problem.device.index if problem.device.type == "cuda" else None
         self.passes: dict[tuple[Pass, bool], tuple[int, Callable[..., Any]]] = {}
 
@@ -51,7 +51,7 @@ class TritonPlan:
         else:
             generation = selection.generation
             config, lasting = selection.choose(self.problem, tensors, pass_, deterministic)
-            run = build(self.layout, config, pass_, deterministic)
+            run = build(self.signature, config, pass_, deterministic)
             if lasting:
                 self.passes[pass_, deterministic] = generation, run
         return run(self._dense(tensors) if self.copies else tensors, *grad_out)

@@ -1,16 +1,35 @@
 """Which calls share a config, which configs are worth timing, and which serves untimed."""
 
-import math
+from dataclasses import replace
 from itertools import product
+from typing import Any, NamedTuple
 
-from triton_deform.kernels.config import Config, query_grid, row_pieces, vector_width
-from triton_deform.problem import PLAIN, Pass, Problem
+import torch
+
+from triton_deform.kernels.config import Config, line_heads, lowered, query_grid, row_pieces, vector_width
+from triton_deform.problem import SCA, Pass, Problem
 
 FULL_GPU = 2**18  # threads, about what an H100 holds at once
+BINNED_SAMPLES = 2**18  # With fewer, the binned pass's launches cost the host more time than they save the GPU.
+ROW_BUCKETS = (0, *(4**power for power in range(6, 16)))
 
 
-def key(problem: Problem, pass_: Pass) -> str:
-    """Sizes that change in training enter only as coarse buckets. Stored tables hold these keys."""
+class Bucket(NamedTuple):
+    """All that a key and a config know of the sizes that change in training."""
+
+    rows: int  # B·Q·M, rounded down to a power of four, or 0 for a call so small that only its latency counts
+    dense: bool  # whether a pixel gets several samples, so that summing them on chip can pay
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Bucket":
+        rows = problem.batch * problem.queries * problem.heads
+        dense = problem.queries * problem.samples >= 3 * problem.pixels
+        return cls(max(bucket for bucket in ROW_BUCKETS if bucket <= rows), dense)
+
+
+def key(problem: Problem, pass_: Pass, bucket: Bucket | None = None) -> str:
+    """The name of a kind of call in a stored table."""
+    bucket = bucket or Bucket.of(problem)
     variant = [problem.operator] + ["box"] * problem.box + ["discrete"] * problem.discrete
     if pass_.backward:
         variant += ["backward", "+".join(["value"] * pass_.needs.value + ["points"] * pass_.needs.points)]
@@ -21,90 +40,90 @@ def key(problem: Problem, pass_: Pass) -> str:
             *variant,
             "/".join(str(dtype).removeprefix("torch.") for dtype in problem.dtypes),
             f"views={problem.views} M={problem.heads} D={problem.channels} P={'+'.join(map(str, problem.points))}",
-            f"rows>={_rows(problem)}",
-            "dense" if _dense(problem) else "sparse",
+            f"rows>={bucket.rows}",
+            "dense" if bucket.dense else "sparse",
             "scattered" if query_grid(problem) is None else "grid",
         ]
     )
 
 
-def _rows(problem: Problem) -> int:
-    """B·Q·M, rounded down to a power of four, and to no fewer than one launch's latency hides."""
-    rows = problem.batch * problem.queries * problem.heads
-    return 4 ** ((rows.bit_length() - 1) // 2) if rows >= 4096 else 0
+def _vector(problem: Problem, pass_: Pass, algorithm: str) -> int:
+    return vector_width(problem, atomics=pass_.needs.value and algorithm == "direct")
 
 
-def _dense(problem: Problem) -> bool:
-    """Whether a pixel gets several samples, so that summing them on chip can pay."""
-    return problem.queries * problem.samples >= 3 * problem.pixels
+def _wish(problem: Problem, pass_: Pass, bucket: Bucket, algorithm: str) -> Config:
+    """The best guess for one algorithm, before it is lowered to what the call can use."""
+    vector = _vector(problem, pass_, algorithm)
+    threads = bucket.rows * row_pieces(problem, vector)
+    wish = Config(queries=1024, heads=line_heads(problem), warps=4, band=4, algorithm=algorithm, block=64)
+    if problem.operator == SCA:  # Its cameras take many registers.
+        wish = replace(wish, points=2)
+    if threads < FULL_GPU:  # A small call needs many programs, and many teams for each query.
+        split = 1 if 2 * threads >= FULL_GPU else 2 if 4 * threads >= FULL_GPU else 4
+        return replace(wish, heads=wish.heads if query_grid(problem) is not None else max(wish.heads, 4), split=split)
+    wish = replace(wish, warps=8, band=8)  # A large patch of queries reads each pixel many times from L1.
+    if (pass_.needs.value and algorithm == "direct") or problem.compute_dtype == torch.float64:
+        return wish  # An atomic should cover a whole cache line, and fp64 has no registers to spare.
+    # Two chunks halve the coordinate arithmetic. Their registers are limited so that 24 or 32 warps stay resident.
+    half = problem.dtypes[0].itemsize == 2
+    if pass_.backward and problem.operator == SCA:
+        return replace(wish, chunks=1 if half else 2, points=1, registers=80)
+    if half or problem.operator == SCA:
+        return replace(wish, chunks=2, points=2, registers=80)
+    return replace(wish, chunks=2) if pass_.backward else replace(wish, chunks=2, warps=16, registers=64)
 
 
-def _pieces(problem: Problem, pass_: Pass, algorithm: str) -> int:
-    atomics = pass_.needs.value and algorithm == "direct"
-    return row_pieces(problem, vector_width(problem, atomics))
+def _algorithms(problem: Problem, pass_: Pass, bucket: Bucket, wide: bool = False) -> list[str]:
+    """Those worth timing, the likelier first."""
+    if not pass_.needs.value:
+        return ["direct"]
+    large = bucket.rows * problem.frames * problem.samples >= BINNED_SAMPLES
+    if large and bucket.dense:
+        return ["binned", "direct"]
+    return ["direct", "binned"] if large or bucket.dense or wide else ["direct"]
 
 
-def _config(problem: Problem, pass_: Pass, algorithm: str, warps: int, repeats: int = 1, **wish: int) -> Config:
-    """The config that fills `warps` warps `repeats` times, with each wish lowered to what the call can use."""
-    pieces = _pieces(problem, pass_, algorithm)
-    chunks, heads = min(wish["chunks"], pieces), math.gcd(wish["heads"], problem.heads)
-    split = 1 if pass_.backward else math.gcd(wish["split"], problem.samples)
-    queries = min(max(32 * warps * repeats * chunks // (pieces * heads * split), 1), 1024)
-    band = 1 if query_grid(problem) is None else min(wish["band"], queries)
-    block = wish["block"] if algorithm == "binned" else Config.block
-    return Config(queries, heads, warps, chunks, split, band, algorithm, block)
-
-
-def _wishes(problem: Problem, pass_: Pass, algorithm: str) -> dict[str, int]:
-    pieces = _pieces(problem, pass_, algorithm)
-    threads = _rows(problem) * pieces
-    large, grid = threads >= 2 * FULL_GPU, query_grid(problem) is not None
-    atomics = pass_.needs.value and algorithm == "direct"
-    return {
-        # A large patch reads each pixel many times from L1. A small call needs many programs instead.
-        # The fused variants would spill registers with 16 warps.
-        "warps": (8 if pass_.backward or problem.operator != PLAIN else 16) if large and grid else 4,
-        # Two chunks halve the coordinate arithmetic, but an atomic should cover a whole cache line.
-        "chunks": 2 if large and pieces >= 8 and not atomics else 1,
-        "heads": 1 if grid else 4,
-        "split": 1 if 2 * threads >= FULL_GPU else 2 if 4 * threads >= FULL_GPU else 4,
-        "band": 8 if large else 4,
-        "block": 32,
-    }
+def _fitted(wish: Config, problem: Problem, pass_: Pass, repeats: int = 1) -> Config:
+    config = lowered(wish, problem, pass_.backward, _vector(problem, pass_, wish.algorithm), repeats)
+    return config if config.algorithm == "binned" else replace(config, block=Config.block)
 
 
 def heuristic(problem: Problem, pass_: Pass, deterministic: bool = False) -> Config:
-    algorithm = "binned" if deterministic and pass_.needs.value else "direct"
-    return _config(problem, pass_, algorithm, **_wishes(problem, pass_, algorithm))
+    bucket = Bucket.of(problem)
+    algorithm = "binned" if deterministic and pass_.needs.value else _algorithms(problem, pass_, bucket)[0]
+    return _fitted(_wish(problem, pass_, bucket, algorithm), problem, pass_)
 
 
-def candidates(problem: Problem, pass_: Pass, wide: bool = False) -> list[Config]:
-    """The heuristic, then the others in order of promise, since a search may run out of time."""
-    algorithms = ["direct", "binned"] if pass_.needs.value and _dense(problem) else ["direct"]
-    base = _wishes(problem, pass_, "direct")
-    changes: list[dict[str, int]] = [
-        {},
-        {"block": 64},
-        {"chunks": 3 - base["chunks"]},
-        {"split": 1 if base["split"] > 1 else 2},
-        {"heads": 2 * base["heads"]},
-        {"warps": (4 if pass_.backward else 16) if base["warps"] == 8 else 8},
+def candidates(problem: Problem, pass_: Pass, wide: bool = False, bucket: Bucket | None = None) -> list[Config]:
+    """The heuristic, the other algorithm, and then the rest in order of promise, since a search may run out of time."""
+    bucket = bucket or Bucket.of(problem)
+    wishes = [_wish(problem, pass_, bucket, algorithm) for algorithm in _algorithms(problem, pass_, bucket, wide)]
+    first = wishes[0]
+    near: list[dict[str, Any]] = [
+        {"chunks": 3 - first.chunks, "points": 4, "registers": 0},
+        {"warps": 8, "points": 4, "registers": 0},
+        {"split": 1 if first.split > 1 else 2} if first.warps == 4 else {"block": 32},
     ]
+    found = [_fitted(wish, problem, pass_) for wish in (*wishes, *(replace(first, **change) for change in near))]
     if wide:
-        axes = {
-            "warps": (8, 16, 4),
-            "repeats": (1, 2),
-            "chunks": (1, 2),
-            "heads": (1, 2) if query_grid(problem) is not None else (1, 8),
-            "block": (32, 64),
-            "split": (1, 2, 4) if base["split"] > 1 else (1,),
-        }
-        changes += [{"band": band} for band in (1, 4, 16)] + [{"chunks": 4}, {"block": 16}]
-        grid = [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
-        changes += sorted(grid, key=lambda change: sum(base.get(name, 1) != n for name, n in change.items()))
-    found = [
-        _config(problem, pass_, algorithm, **(_wishes(problem, pass_, algorithm) | change))
-        for change in changes
-        for algorithm in algorithms
-    ]
+        varied = [pair for wish in wishes for pair in _variations(wish, query_grid(problem) is not None)]
+        varied.sort(key=lambda pair: pair[0])
+        found += [_fitted(wish, problem, pass_, repeats) for _, wish, repeats in varied]
     return list(dict.fromkeys(found))
+
+
+def _variations(wish: Config, grid: bool) -> list[tuple[int, Config, int]]:
+    """For a wide search: how many fields each changes, the config, and how many times it fills its warps."""
+    alone: list[dict[str, Any]] = [{"band": band} for band in (1, 4, 16)] + [{"block": block} for block in (32, 128)]
+    alone += [{"chunks": 4, "points": 1, "registers": 0}]
+    varied = [(1, replace(wish, **change), 1) for change in alone] + [(1, wish, 2)]
+    axes = {
+        "chunks": (1, 2),
+        "heads": (wish.heads, min(16, 2 * wish.heads) if grid else 8),
+        "split": (1, 2, 4) if wish.split > 1 else (1,),
+    }
+    budgets = [(4, 4, 0), (8, 4, 0), (8, 2, 80), (16, 2, 64), (16, 4, 64)]
+    for values, budget in product(product(*axes.values()), budgets):
+        change: dict[str, Any] = dict(zip((*axes, "warps", "points", "registers"), (*values, *budget), strict=True))
+        varied.append((sum(getattr(wish, name) != value for name, value in change.items()), replace(wish, **change), 1))
+    return varied

@@ -12,9 +12,9 @@ import triton.testing
 from torch import Tensor
 
 from triton_deform import workloads
-from triton_deform.kernels.arguments import Layout
 from triton_deform.kernels.config import Config
 from triton_deform.kernels.passes import build
+from triton_deform.kernels.signature import Signature
 from triton_deform.problem import Pass, Problem
 
 Trial = Callable[[], Any]
@@ -41,11 +41,11 @@ def trials(problem: Problem, pass_: Pass, gpu_shapes: bool = False) -> Callable[
     if gpu_shapes:  # as the caller has them, which can cost the binned pass a wider sort key
         tensors = tensors._replace(shapes=torch.tensor(problem.shapes, device=problem.device))
         problem = replace(problem, shapes=None)
-    layout, arguments = Layout(problem, tensors), []
+    signature, arguments = Signature(problem, tensors), []
     if pass_.backward:
         generator = torch.Generator(problem.device).manual_seed(1)
         arguments.append(tensors.value.new_empty(problem.output_shape).normal_(generator=generator))
-    return lambda config: functools.partial(build(layout, config, pass_), tensors, *arguments)
+    return lambda config: functools.partial(build(signature, config, pass_), tensors, *arguments)
 
 
 def search(
