@@ -66,10 +66,9 @@ def _part_size(problem: Problem, needs: Needs, deterministic: bool) -> tuple[int
     later = points * (2 * offset_size * needs.offsets + logit_size * needs.logits) + values * value_size * (
         value_size < real
     )
+    smallest = SMALLEST_PART * (2 if deterministic else 1)  # A part then takes three times the launches.
     room = later + (later + values * real) // 10
-    parts = max(
-        1, min(-(-scratch // room), MOST_PARTS, samples // SMALLEST_PART), -(-max(samples, cells) // LARGEST_PART)
-    )
+    parts = max(1, min(-(-scratch // room), MOST_PARTS, samples // smallest), -(-max(samples, cells) // LARGEST_PART))
     if parts <= problem.heads or _packs_cameras(problem, deterministic):
         return max(1, problem.heads // parts), planes
     return 1, max(1, planes * problem.heads // parts)
