@@ -12,14 +12,14 @@ from pathlib import Path
 import torch
 from tqdm import tqdm
 
-from bench import report, results
-from bench.cases import DTYPES, INTERFACES, PASSES, PATTERNS, TRAINING, Case, obstacle
-from bench.implementations import OURS, implementations
-from bench.isolation import Failure, isolated
-from bench.measure import blank_row, device_name, measure
-from bench.peers import PEERS, absence
-from bench.plots import plot
-from bench.results import Row
+from triton_deform.comparison import report, results
+from triton_deform.comparison.cases import DTYPES, INTERFACES, PASSES, PATTERNS, TRAINING, Case, obstacle
+from triton_deform.comparison.implementations import OURS, implementations
+from triton_deform.comparison.measure import blank_row, device_name, measure
+from triton_deform.comparison.peers import PEERS, absence
+from triton_deform.comparison.plots import plot
+from triton_deform.comparison.results import Row
+from triton_deform.comparison.worker import Failure, isolated
 from triton_deform.workloads import SYNTAX, WORKLOADS, parse
 
 FOLDER = Path(__file__).parent

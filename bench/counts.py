@@ -18,7 +18,7 @@ from tabulate import tabulate
 from torch import Tensor
 from tqdm import tqdm
 
-from bench.footprint import HEADERS, footprint
+from bench.counting.footprint import HEADERS, footprint
 from triton_deform import accuracy, functional, reference, tuning, workloads
 from triton_deform.kernels.config import query_grid
 from triton_deform.problem import FORWARD, TRAINING, Needs, Pass, Problem, Tensors
@@ -44,7 +44,7 @@ def _deformops(problem: Problem) -> accuracy.Operator | None:
 
 def machine_code() -> list[Row]:
     """Warp instructions for each sample in the sampling loop, on sm_90."""
-    from bench import offline
+    from bench.counting import offline
 
     driver = offline.activate("sm_90")
     rows: list[Row] = []
@@ -80,7 +80,7 @@ def machine_code() -> list[Row]:
 
 def host_time() -> list[Row]:
     """Microseconds of Python for a warm decoder call. The driver's own launch, a few more, is not included."""
-    from bench import offline
+    from bench.counting import offline
 
     offline.activate("sm_90").recording = False
     layer = workloads.parse("B=2,Q=9,levels=4x4+3x3+2x2+1x1,box=1")  # A CPU fills buffers that a GPU would.

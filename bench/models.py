@@ -13,8 +13,8 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import triton_deform
-from bench import meters
-from bench.measure import device_name
+from triton_deform.comparison import meters
+from triton_deform.comparison.measure import device_name
 
 GPU_IMAGES = {"deformable-detr": (800, 1333), "rt-detr-v2": (640, 640), "mask2former": (1024, 1024)}
 CPU_IMAGE = (384, 384)

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bench import training
-from bench.camera_scenes import GRID, Drives, camera_matrices
+from bench.training import loop
+from bench.training.camera_scenes import GRID, Drives, camera_matrices
 from triton_deform.functional import Backend
 from triton_deform.models import BevEncoder, BevFrame
 
@@ -39,7 +39,7 @@ class OccupancyModel(nn.Module):
 
 def evaluate(model: OccupancyModel) -> dict[str, float]:
     """The IoU of marked and occupied cells: as trained, with no history, and with a history that is not aligned."""
-    drives = Drives(HELD_OUT_DRIVES, torch.Generator().manual_seed(training.HELD_OUT_SEED))
+    drives = Drives(HELD_OUT_DRIVES, torch.Generator().manual_seed(loop.HELD_OUT_SEED))
     frames = [[part.to(model.cameras.device) for part in drives.next_frame()] for _ in range(HELD_OUT_FRAMES)]
 
     def iou(history: bool, moving: bool) -> float:
@@ -52,7 +52,7 @@ def evaluate(model: OccupancyModel) -> dict[str, float]:
     return {"IoU": iou(True, True), "IoU_no_history": iou(False, True), "IoU_not_aligned": iou(True, False)}
 
 
-def run(backend: str, seed: int, options: argparse.Namespace) -> list[training.Row]:
+def run(backend: str, seed: int, options: argparse.Namespace) -> list[loop.Row]:
     torch.manual_seed(seed)
     drives, previous = Drives(options.batch, torch.Generator().manual_seed(seed)), None
 
@@ -63,14 +63,14 @@ def run(backend: str, seed: int, options: argparse.Namespace) -> list[training.R
         loss = F.binary_cross_entropy_with_logits(logits, occupied.float())
         return loss, loss
 
-    with training.backend_named(backend) as chosen:
+    with loop.backend_named(backend) as chosen:
         model = OccupancyModel(chosen).to(options.device)
-        return training.train(model, next_loss, lambda: evaluate(model), ("bev", backend, seed), options)
+        return loop.train(model, next_loss, lambda: evaluate(model), ("bev", backend, seed), options)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    options = training.parser(__doc__, steps=1500, batch=8, name="training_bev").parse_args(arguments)
-    training.report([row for each in product(options.backend, options.seed) for row in run(*each, options)], options)
+    options = loop.parser(__doc__, steps=1500, batch=8, name="training_bev").parse_args(arguments)
+    loop.report([row for each in product(options.backend, options.seed) for row in run(*each, options)], options)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from matplotlib.collections import PathCollection
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
-from bench import shape_images, training
+from bench.training import loop, shape_images
 from triton_deform.functional import Backend
 from triton_deform.models import (
     VARIANTS,
@@ -72,10 +72,10 @@ def save_picture(detector: Detector, path: Path) -> None:
 
 
 def held_out() -> tuple[Tensor, list[Target]]:
-    return shape_images.generate(HELD_OUT, torch.Generator().manual_seed(training.HELD_OUT_SEED))
+    return shape_images.generate(HELD_OUT, torch.Generator().manual_seed(loop.HELD_OUT_SEED))
 
 
-def run(variant: str, backend: str, seed: int, options: argparse.Namespace) -> list[training.Row]:
+def run(variant: str, backend: str, seed: int, options: argparse.Namespace) -> list[loop.Row]:
     distributed = dist.is_initialized()
     rank = dist.get_rank() if distributed else 0
     torch.manual_seed(seed + rank * 2**32)
@@ -96,17 +96,17 @@ def run(variant: str, backend: str, seed: int, options: argparse.Namespace) -> l
         ]
         return shape_images.average_precision(found, targets)
 
-    with training.backend_named(backend) as chosen:
+    with loop.backend_named(backend) as chosen:
         detector = Detector(small(variant, chosen)).to(options.device)
         model = nn.parallel.DistributedDataParallel(detector) if distributed else detector
-        rows = training.train(model, next_loss, evaluate, (variant, backend, seed), options, lead=rank == 0)
+        rows = loop.train(model, next_loss, evaluate, (variant, backend, seed), options, lead=rank == 0)
     if options.picture and rank == 0:
         save_picture(detector, options.picture)
     return rows
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = training.parser(__doc__, steps=1000, batch=16, name="training_detector")
+    parser = loop.parser(__doc__, steps=1000, batch=16, name="training_detector")
     parser.add_argument("--variant", nargs="+", default=["deformable"], choices=VARIANTS, help="the models to train")
     parser.add_argument("--picture", type=Path, help="a PNG file for where the last trained model looks")
     options = parser.parse_args(arguments)
@@ -118,7 +118,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         dist.init_process_group(dist.get_default_backend_for_device(options.device))
     rows = [row for each in product(options.variant, options.backend, options.seed) for row in run(*each, options)]
     if rows:
-        training.report(rows, options)
+        loop.report(rows, options)
     if dist.is_initialized():
         dist.destroy_process_group()
 

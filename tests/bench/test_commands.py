@@ -5,8 +5,9 @@ import os
 import pytest
 
 from bench import __main__ as command
-from bench import acceptance, results
-from bench.isolation import Failure, isolated
+from bench import acceptance
+from triton_deform.comparison import results
+from triton_deform.comparison.worker import Failure, isolated
 
 TINY = ["Q=5,M=2,D=4,levels=4x3", "--interface", "op", "--pattern", "local", "--dtype", "fp32", "--pass", "forward"]
 TINY += ["--peers", "grid_sample", "dcnv4", "--device", "cpu", "--seconds", "0"]

@@ -2,10 +2,10 @@
 
 import pytest
 
-from bench import report, results
-from bench.implementations import OURS
-from bench.results import Row
-from bench.targets import losses, verdicts
+from bench.judging.targets import losses, verdicts
+from triton_deform.comparison import report, results
+from triton_deform.comparison.implementations import OURS
+from triton_deform.comparison.results import Row
 
 
 def case(times, workload="detr-encoder", pattern="local", interface="op", **figures):

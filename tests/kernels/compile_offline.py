@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from bench import offline
+from bench.counting import offline
 from tests.helpers import ALL, make, run
 from triton_deform import accuracy, tuning, workloads
 from triton_deform.kernels.arguments import Layout

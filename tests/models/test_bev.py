@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from bench.camera_scenes import GRID, IMAGE, RADIUS, camera_matrices, in_vehicle_frame, render
+from bench.training.camera_scenes import GRID, IMAGE, RADIUS, camera_matrices, in_vehicle_frame, render
 from triton_deform.models import BevEncoder, BevFrame, BevGrid
 
 SMALL = BevGrid(rows=5, columns=7, cell=2.0, heights=(0.5, 1.5))

@@ -4,7 +4,7 @@ import transformers
 from torch.testing import assert_close
 
 import triton_deform
-from bench.camera_scenes import GRID, camera_matrices
+from bench.training.camera_scenes import GRID, camera_matrices
 from triton_deform.models import BevEncoder, draw_sampling, from_transformers, record_sampling
 from triton_deform.nn import MSDeformAttn
 

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import shape_images, train_bev, train_detector, training
-from bench.camera_scenes import camera_matrices
+from bench import train_bev, train_detector
+from bench.training import loop, shape_images
+from bench.training.camera_scenes import camera_matrices
 from triton_deform.models import BevEncoder, BevFrame, BevGrid, Detections, Detector, record_sampling, set_loss
 from triton_deform.models.boxes import corners
 
@@ -46,7 +47,7 @@ def test_average_precision_needs_the_right_box_and_class(shift, relabel, expecte
 
 @pytest.mark.parametrize(("backend", "count"), [("torch", 4), ("reference", 0)])
 def test_the_reference_backend_bypasses_the_operator(backend, count):
-    with training.backend_named(backend) as chosen:
+    with loop.backend_named(backend) as chosen:
         detector = Detector(train_detector.small("deformable", chosen))
         with record_sampling(detector) as calls:
             detector(torch.randn(2, 3, 32, 32))

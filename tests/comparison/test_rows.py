@@ -6,12 +6,12 @@ from itertools import product
 import pytest
 import torch
 
-from bench import accuracy, meters
-from bench.cases import INTERFACES, Case, obstacle
-from bench.implementations import COMPILED, DETERMINISTIC, OURS, Implementation, implementations
-from bench.measure import UNCAPTURED, measure
-from bench.peers import GRID_SAMPLE, PEERS, absence, grid_sample
 from triton_deform import reference
+from triton_deform.comparison import errors, meters
+from triton_deform.comparison.cases import INTERFACES, Case, obstacle
+from triton_deform.comparison.implementations import COMPILED, DETERMINISTIC, OURS, Implementation, implementations
+from triton_deform.comparison.measure import UNCAPTURED, measure
+from triton_deform.comparison.peers import GRID_SAMPLE, PEERS, absence, grid_sample
 from triton_deform.problem import Tensors
 from triton_deform.workloads import parse
 
@@ -37,14 +37,14 @@ def test_the_formulations_equal_the_packages_definition(text, interface):
     out = reference.attend(case.problem, Tensors(**{"references": None, **inputs}), torch.float64)
     out.backward(data.grad_out.double())
     expected = {"out": out, **{name: inputs[name].grad for name in ("value", "offsets", "logits")}}
-    assert accuracy.error(accuracy.reference(case, data), expected) < 1e-12
+    assert errors.error(errors.reference(case, data), expected) < 1e-12
 
 
 def test_the_reference_is_the_same_in_chunks(monkeypatch):
     case = make(POINTS)
-    whole = accuracy.reference(case, case.data())
-    monkeypatch.setattr(accuracy, "CHUNK_ELEMENTS", 5000)
-    assert accuracy.error(accuracy.reference(case, case.data()), whole) < 1e-12
+    whole = errors.reference(case, case.data())
+    monkeypatch.setattr(errors, "CHUNK_ELEMENTS", 5000)
+    assert errors.error(errors.reference(case, case.data()), whole) < 1e-12
 
 
 @pytest.mark.parametrize("name", [OURS, *(name for name, peer in PEERS.items() if not peer.gpu_only)])
@@ -60,9 +60,9 @@ def test_every_layer_is_right_and_timed(name):
 @pytest.mark.parametrize("text", [POINTS, BOXES, FRAMES, CAMERAS])
 def test_a_modules_uniform_pattern_covers_each_map(text, monkeypatch):
     seen = []
-    monkeypatch.setattr(accuracy, "grid_sample", lambda *args: seen.append(args[2]) or grid_sample(*args))
+    monkeypatch.setattr(errors, "grid_sample", lambda *args: seen.append(args[2]) or grid_sample(*args))
     case = make(text, "module", pattern="uniform", backward=False)
-    accuracy.reference(case, case.data())
+    errors.reference(case, case.data())
     used = seen[0][seen[0].flatten(2).any(2)]  # without the padding of rebatched cameras
     for level in used.unbind(2):
         assert level.min() >= 0 and level.max() <= 1

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 import triton_deform
-from bench.cases import CONSTANTS, DTYPES, Case, Data, Inputs
-from bench.formulations import Formulation, seen_queries
-from bench.peers import GRID_SAMPLE, PEERS, Kernel, Levels, Peer
+from triton_deform.comparison.cases import CONSTANTS, DTYPES, Case, Data, Inputs
+from triton_deform.comparison.formulations import Formulation, seen_queries
+from triton_deform.comparison.peers import GRID_SAMPLE, PEERS, Kernel, Levels, Peer
 from triton_deform.problem import FUSED, PLAIN, SCA, TSA, Tensors
 from triton_deform.workloads import arguments
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from bench.peers import Kernel, Levels, Peer
+from triton_deform.comparison.peers import Kernel, Levels, Peer
 from triton_deform.nn import MSDeformAttn, SpatialCrossAttention, TemporalSelfAttention
 
 

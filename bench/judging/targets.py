@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from bench.cases import FORWARD, TRAINING
-from bench.implementations import COMPILED, DETERMINISTIC, OURS
-from bench.peers import GRID_SAMPLE, STOCK
-from bench.results import Row, by_case
+from triton_deform.comparison.cases import FORWARD, TRAINING
+from triton_deform.comparison.implementations import COMPILED, DETERMINISTIC, OURS
+from triton_deform.comparison.peers import GRID_SAMPLE, STOCK
+from triton_deform.comparison.results import Row, by_case
 from triton_deform.problem import FUSED
 from triton_deform.workloads import parse
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bench.formulations import Formulation, seen_queries
-from bench.meters import peak_bytes
-from bench.peers import Levels, Peer
 from triton_deform import accuracy, ms_deform_attn, tuning, workloads
+from triton_deform.comparison.formulations import Formulation, seen_queries
+from triton_deform.comparison.meters import peak_bytes
+from triton_deform.comparison.peers import Levels, Peer
 from triton_deform.ops import library
 from triton_deform.problem import FUSED, SCA, TRAINING, TSA, Tensors
 
@@ -70,7 +70,7 @@ def _measure(call: accuracy.Operator, tensors: Tensors, grad_out: Tensor, launch
 
 def footprint() -> list[list[Any]]:
     """A training step in bf16. A PyTorch operation counts as one launch, and "saved" leaves out the inputs."""
-    from bench import offline
+    from bench.counting import offline
 
     driver, rows = offline.activate("sm_90"), []
     for name in ("detr-encoder", "tsa-base", "sca-base"):

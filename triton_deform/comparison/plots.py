@@ -8,11 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from bench.implementations import COMPILED, DETERMINISTIC, OURS
-from bench.peers import PEERS
-from bench.report import basis
-from bench.results import Row, by_case
-from bench.targets import our_row, ratio
+from bench.judging.targets import our_row, ratio
+from triton_deform.comparison.implementations import COMPILED, DETERMINISTIC, OURS
+from triton_deform.comparison.peers import PEERS
+from triton_deform.comparison.report import basis
+from triton_deform.comparison.results import Row, by_case
 
 T = TypeVar("T")
 _COLOURS = {OURS: "black"} | {name: f"C{number}" for number, name in enumerate(PEERS)}

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import torch
 
-from bench import accuracy, meters
-from bench.cases import PASSES, Case, Data
-from bench.implementations import DETERMINISTIC, Implementation, Results, adapt, prepare
-from bench.results import CPU, Row
+from triton_deform.comparison import errors, meters
+from triton_deform.comparison.cases import PASSES, Case, Data
+from triton_deform.comparison.implementations import DETERMINISTIC, Implementation, Results, adapt, prepare
+from triton_deform.comparison.results import CPU, Row
 from triton_deform.problem import SCA
 
 ROTATION_BYTES = 2**28  # Several times the largest L2 cache, so that no step finds its inputs there.
@@ -49,7 +49,7 @@ def measure(case: Case, implementation: Implementation, seconds: float) -> Row:
 @functools.lru_cache(maxsize=1)
 def _checked_data(case: Case) -> tuple[Data, Results]:
     data = case.data()
-    return data, accuracy.reference(case, data)
+    return data, errors.reference(case, data)
 
 
 def _measure(case: Case, implementation: Implementation, data: Data, expected: Results, seconds: float) -> Row:
@@ -61,9 +61,9 @@ def _measure(case: Case, implementation: Implementation, data: Data, expected: R
     bind = implementation.binder(case, data.module)
     first = prepare(case, data, bind)
     results = first[0]()
-    error, needed = accuracy.error(results, expected), _needed_bytes(results)
+    error, needed = errors.error(results, expected), _needed_bytes(results)
     del results
-    if not error <= accuracy.LIMITS[case.dtype]:
+    if not error <= errors.LIMITS[case.dtype]:
         return replace(row, rel_error=error, note="failed: wrong result")
 
     size = sum(tensor.nbytes for tensor in data.inputs.values())

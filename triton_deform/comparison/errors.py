@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from bench.cases import Case, Data
-from bench.implementations import Results, adapt, formulate, prepare
-from bench.peers import GRID_SAMPLE, Levels, grid_sample
+from triton_deform.comparison.cases import Case, Data
+from triton_deform.comparison.implementations import Results, adapt, formulate, prepare
+from triton_deform.comparison.peers import GRID_SAMPLE, Levels, grid_sample
 
 CHUNK_ELEMENTS = 2**25  # Sampled channels held at once. A whole fp64 layer would need tens of gigabytes.
 # Past these a result is wrong and is not timed. An unrelated result scores 1 or more, and peers that keep locations

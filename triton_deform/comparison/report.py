@@ -5,10 +5,10 @@ from typing import Any
 
 from tabulate import tabulate
 
-from bench.implementations import COMPILED
-from bench.peers import PEERS
-from bench.results import Row, by_case
-from bench.targets import losses, our_row, ratio, verdicts
+from bench.judging.targets import losses, our_row, ratio, verdicts
+from triton_deform.comparison.implementations import COMPILED
+from triton_deform.comparison.peers import PEERS
+from triton_deform.comparison.results import Row, by_case
 
 _CASE = ("workload", "interface", "dtype", "pattern", "pass")
 

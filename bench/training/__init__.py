@@ -1,0 +1,1 @@
+"""The parts of `python -m bench.train_detector` and `python -m bench.train_bev`."""
