@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bench.training import loop
+from bench.training.backends import backend_named
 from bench.training.camera_scenes import GRID, Drives, camera_matrices
 from triton_deform.functional import Backend
 from triton_deform.models import BevEncoder, BevFrame
@@ -63,7 +64,7 @@ def run(backend: str, seed: int, options: argparse.Namespace) -> list[loop.Row]:
         loss = F.binary_cross_entropy_with_logits(logits, occupied.float())
         return loss, loss
 
-    with loop.backend_named(backend) as chosen:
+    with backend_named(backend) as chosen:
         model = OccupancyModel(chosen).to(options.device)
         return loop.train(model, next_loss, lambda: evaluate(model), ("bev", backend, seed), options)
 

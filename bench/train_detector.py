@@ -14,7 +14,9 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from bench.training import loop, shape_images
+from bench.training.backends import backend_named
 from triton_deform.functional import Backend
+from triton_deform.inspection import draw_sampling, record_sampling
 from triton_deform.models import (
     VARIANTS,
     Detector,
@@ -22,8 +24,6 @@ from triton_deform.models import (
     Target,
     Weights,
     detect,
-    draw_sampling,
-    record_sampling,
     set_loss,
 )
 
@@ -96,7 +96,7 @@ def run(variant: str, backend: str, seed: int, options: argparse.Namespace) -> l
         ]
         return shape_images.average_precision(found, targets)
 
-    with loop.backend_named(backend) as chosen:
+    with backend_named(backend) as chosen:
         detector = Detector(small(variant, chosen)).to(options.device)
         model = nn.parallel.DistributedDataParallel(detector) if distributed else detector
         rows = loop.train(model, next_loss, evaluate, (variant, backend, seed), options, lead=rank == 0)

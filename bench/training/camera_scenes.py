@@ -6,24 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from triton_deform.geometry import level_cameras, pixel_centres
 from triton_deform.models import BevGrid
 from triton_deform.models.bev_grid import rotate
-from triton_deform.models.position import pixel_centres
 
 GRID = BevGrid(rows=20, columns=20, cell=1.0, heights=(0.3, 1.3))
 CAMERAS, IMAGE = 6, (24, 40)
 RADIUS, CAMERA_HEIGHT = 0.9, 3.0  # metres
-# u = 0.5 + FOCAL[0] · right / depth and v = HORIZON + FOCAL[1] · down / depth. A camera spans 70° from side to side.
+# `level_cameras` explains these. A camera spans 70° from side to side.
 FOCAL, HORIZON = (0.5 / math.tan(math.radians(35)), 0.8), 0.05
 YAWS = torch.arange(CAMERAS) * (2 * math.pi / CAMERAS)
 
 
 def camera_matrices() -> Tensor:
     """(N, 3, 4), as `BevGrid.project` takes them."""
-    cos, sin, zero = YAWS.cos(), YAWS.sin(), torch.zeros(CAMERAS)
-    right, depth = torch.stack([sin, -cos, zero, zero], 1), torch.stack([cos, sin, zero, zero], 1)
-    down = torch.tensor([0, 0, -1, CAMERA_HEIGHT])
-    return torch.stack([0.5 * depth + FOCAL[0] * right, HORIZON * depth + FOCAL[1] * down, depth], 1)
+    return level_cameras(YAWS, FOCAL, HORIZON, CAMERA_HEIGHT)
 
 
 def in_vehicle_frame(balls: Tensor, pose: Tensor) -> Tensor:

@@ -1,28 +1,21 @@
-"""What the training benchmarks share: options, the loop, the route through the reference, and the report."""
+"""What the training benchmarks share: options, the loop and the report."""
 
 import argparse
-import contextlib
 import csv
 import resource
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import groupby
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from matplotlib.figure import Figure
 from tabulate import tabulate
 from torch import Tensor, nn
 from tqdm import trange
-
-from triton_deform import functional, reference
-from triton_deform.checks import describe
-from triton_deform.ops.plans import with_shapes
-from triton_deform.problem import Options, Tensors
 
 HELD_OUT_SEED = 2**31  # No training run gets it: `seed` is below it, and ranks add multiples of 2**32.
 LEARNING_RATE = 2e-3
@@ -52,17 +45,6 @@ def parser(description: str | None, steps: int, batch: int, name: str) -> argpar
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu", choices=("cpu", "cuda"), help="to train on")
     add("--out", default=Path(f"bench/out/{name}.csv"), type=Path, help="the results; their plot goes beside them")
     return parser
-
-
-@contextlib.contextmanager
-def backend_named(name: Any) -> Iterator[functional.Backend]:
-    """Yields the `backend=` for a model. Under "reference", every operator runs as `triton_deform.reference`."""
-
-    def attend(tensors: Tensors, options: Options) -> Tensor:
-        return reference.attend(with_shapes(describe(tensors, options), tensors, options), tensors)
-
-    with mock.patch.object(functional, "attend", attend) if name == "reference" else contextlib.nullcontext():
-        yield "torch" if name == "reference" else name
 
 
 def train(

@@ -9,9 +9,9 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torch import Tensor
 
+from triton_deform.geometry import pixel_centres
 from triton_deform.models import Detections, Target
 from triton_deform.models.boxes import corners, generalized_iou
-from triton_deform.models.position import pixel_centres
 
 CLASSES = ("rectangle", "ellipse", "triangle")
 SIDE = 64  # pixels

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 import transformers
@@ -5,8 +8,19 @@ from torch.testing import assert_close
 
 import triton_deform
 from bench.training.camera_scenes import GRID, camera_matrices
-from triton_deform.models import BevEncoder, draw_sampling, from_transformers, record_sampling
+from triton_deform.inspection import draw_sampling, record_sampling
+from triton_deform.models import BevEncoder, from_transformers
 from triton_deform.nn import MSDeformAttn
+
+
+def test_recording_needs_no_extra():
+    code = "import sys; sys.modules.update(timm=None, matplotlib=None); from triton_deform.inspection import *"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_the_models_offer_the_same_functions():
+    assert triton_deform.models.record_sampling is record_sampling
+    assert triton_deform.models.draw_sampling is draw_sampling
 
 
 def dots(axes):

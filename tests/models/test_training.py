@@ -3,14 +3,17 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 from bench import train_bev, train_detector
-from bench.training import loop, shape_images
+from bench.training import shape_images
+from bench.training.backends import backend_named
 from bench.training.camera_scenes import camera_matrices
-from triton_deform.models import BevEncoder, BevFrame, BevGrid, Detections, Detector, record_sampling, set_loss
+from triton_deform.cpu.plan import TorchPlan
+from triton_deform.models import BevEncoder, BevFrame, BevGrid, Detections, Detector, set_loss
 from triton_deform.models.boxes import corners
 
 
@@ -46,12 +49,14 @@ def test_average_precision_needs_the_right_box_and_class(shift, relabel, expecte
 
 
 @pytest.mark.parametrize(("backend", "count"), [("torch", 4), ("reference", 0)])
-def test_the_reference_backend_bypasses_the_operator(backend, count):
-    with loop.backend_named(backend) as chosen:
-        detector = Detector(train_detector.small("deformable", chosen))
-        with record_sampling(detector) as calls:
-            detector(torch.randn(2, 3, 32, 32))
-    assert len(calls) == count
+def test_the_reference_backend_bypasses_both_passes(backend, count):
+    with (
+        mock.patch.object(TorchPlan, "forward", autospec=True, side_effect=TorchPlan.forward) as forward,
+        mock.patch.object(TorchPlan, "backward", autospec=True, side_effect=TorchPlan.backward) as backward,
+        backend_named(backend) as chosen,
+    ):
+        Detector(train_detector.small("deformable", chosen))(torch.randn(2, 3, 32, 32)).final.scores().sum().backward()
+    assert (forward.call_count, backward.call_count) == (count, count)
 
 
 @pytest.mark.parametrize("script", [train_detector, train_bev], ids=["detector", "bev"])

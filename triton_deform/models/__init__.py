@@ -1,5 +1,6 @@
 """A compact DETR family and BEVFormer's encoder on `triton_deform.nn`. It needs the extra `triton-deform[models]`."""
 
+from triton_deform.inspection import draw_sampling, record_sampling
 from triton_deform.models.bev_encoder import BevEncoder, BevFrame
 from triton_deform.models.bev_grid import BevGrid
 from triton_deform.models.boxes import Target
@@ -9,9 +10,7 @@ from triton_deform.models.detector import Detector
 from triton_deform.models.features import pad_images
 from triton_deform.models.heads import Detections, detect
 from triton_deform.models.loss import Weights, set_loss
-from triton_deform.models.pictures import draw_sampling
 from triton_deform.models.position import SinePositionEmbedding
-from triton_deform.models.recording import record_sampling
 
 __all__ = [
     "VARIANTS",

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from triton_deform.checks import expect
 from triton_deform.functional import Backend
+from triton_deform.geometry import pixel_centres
 from triton_deform.models.bev_grid import BevGrid
 from triton_deform.models.layers import FeedForward
-from triton_deform.models.position import pixel_centres
 from triton_deform.nn import SpatialCrossAttention, TemporalSelfAttention
 
 

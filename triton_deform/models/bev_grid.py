@@ -10,9 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from triton_deform.checks import expect
-from triton_deform.models.position import pixel_centres
-
-NEAREST = 1e-5  # The least depth in front of a camera.
+from triton_deform.geometry import pixel_centres, project_pillars
 
 
 @dataclass(frozen=True)
@@ -42,12 +40,7 @@ class BevGrid:
         `cameras` (B, N, 3, 4) take (x, y, z, 1) to (u·depth, v·depth, depth), with u and v from 0 to 1 in the image.
         """
         expect("cameras", cameras, [("B",), ("N",), ("", 3), ("", 4)], (torch.float32, torch.float64))
-        x, y = self.centres(cameras).T[:, :, None, None]
-        z = cameras.new_tensor(self.heights)[:, None]
-        from_x, from_y, from_z, origin = cameras.transpose(0, 1)[:, :, None, None].unbind(-1)
-        scaled, depth = (x * from_x + y * from_y + z * from_z + origin).split(2, -1)
-        points = scaled / depth.clamp(min=NEAREST)
-        return points, ((depth > NEAREST) & (points > 0) & (points < 1)).all(-1)
+        return project_pillars(self.centres(cameras), cameras.new_tensor(self.heights), cameras.transpose(0, 1))
 
     def align(self, bev: Tensor, pose: Tensor, new_pose: Tensor) -> Tensor:
         """Resample `bev` (B, Q, C), made at `pose` (B, 3), as seen from `new_pose`. New ground is zero."""

@@ -10,8 +10,9 @@ from timm.layers import freeze_batch_norm_2d
 from torch import Tensor, nn
 
 from triton_deform.checks import expect
+from triton_deform.geometry import pixel_centres
 from triton_deform.models.config import NORM_GROUPS, DetectorConfig
-from triton_deform.models.position import SinePositionEmbedding, pixel_centres
+from triton_deform.models.position import SinePositionEmbedding
 
 
 class Memory(NamedTuple):

@@ -1,4 +1,4 @@
-"""Positions: the centres of a map's pixels, and sine embeddings."""
+"""Sine embeddings of positions."""
 
 import math
 
@@ -6,13 +6,6 @@ import torch
 from torch import Tensor, nn
 
 from triton_deform.checks import expect
-
-
-def pixel_centres(height: int, width: int, like: Tensor) -> Tensor:
-    """The (x, y) of each pixel's centre in row-major order, (H·W, 2), from 0 to 1 and in at least fp32."""
-    dtype = torch.promote_types(like.dtype, torch.float32)
-    y, x = ((torch.arange(side, dtype=dtype, device=like.device) + 0.5) / side for side in (height, width))
-    return torch.cartesian_prod(y, x).flip(-1)
 
 
 def sine_embedding(angles: Tensor, features: int, temperature: float = 10000) -> Tensor:

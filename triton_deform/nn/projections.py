@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from triton_deform.checks import FLOATS, expect
-from triton_deform.workloads import initial_offsets
+from triton_deform.geometry import initial_offsets
 
 MASKS = (torch.bool,)
 

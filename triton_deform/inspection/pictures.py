@@ -1,13 +1,13 @@
 """A picture of where one query looks."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.patches import Rectangle
 
-from triton_deform.models.recording import Call
+from triton_deform.inspection.sampling import Call
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 LEVEL_COLOURS = ("#ffd60a", "#00e5ff", "#ff4fd8", "#76ff03", "#ff9100")
 OUTLINE: dict[str, Any] = {"edgecolors": "black", "linewidths": 0.5}
@@ -21,8 +21,8 @@ def draw_sampling(
     *,
     sample: int = 0,
     view: int | None = None,
-    axes: Axes | None = None,
-) -> Axes:
+    axes: "Axes | None" = None,
+) -> "Axes":
     """Draw a query's references in red, and its samples with a colour for each level and an area for each weight.
 
     Args:
@@ -33,6 +33,9 @@ def draw_sampling(
         view: a camera, or a frame of the queue. By default the first that sees the query.
         axes: to draw on. By default a new figure's, which `axes.figure.savefig(path)` saves.
     """
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Rectangle
+
     views = call.views(query, sample)
     if not views:
         raise ValueError(f"no camera sees query {query} of sample {sample}")

@@ -9,12 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from triton_deform.checks import describe
-from triton_deform.ops.library import forward_op, unpack
-from triton_deform.ops.plans import with_shapes
 from triton_deform.problem import Problem, Tensors
+from triton_deform.recording import Observed, Recorder
 from triton_deform.reference import locate
 
 
@@ -70,9 +67,10 @@ def _check_index(name: str, index: int, size: int) -> None:
         raise ValueError(f"{name} must be from 0 to {size - 1}, got {index}")
 
 
-class _Recorder(TorchDispatchMode):
+class _Log:
+    """Each forward call, with the module that made it."""
+
     def __init__(self) -> None:
-        super().__init__()
         self.calls: list[Call] = []
         self.running: list[tuple[str, Any]] = [("", None)]  # Each module's name and `reference_points` argument.
 
@@ -83,21 +81,20 @@ class _Recorder(TorchDispatchMode):
     def leave(self, *_: Any) -> None:
         self.running.pop()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        if func is forward_op:
-            tensors, options = unpack([item.detach() if isinstance(item, Tensor) else item for item in args])
-            problem, (name, given) = with_shapes(describe(tensors, options), tensors, options), self.running[-1]
-            fits = isinstance(given, Tensor) and given.dim() == 4 and given.shape[:2] == tensors.offsets.shape[:2]
-            self.calls.append(Call(name, problem, tensors, given.detach() if fits else None))
-        return result
+    def note(self, observed: Observed) -> None:
+        if observed.pass_.backward:
+            return
+        tensors, (name, given) = observed.tensors, self.running[-1]
+        fits = isinstance(given, Tensor) and given.dim() == 4 and given.shape[:2] == tensors.offsets.shape[:2]
+        self.calls.append(Call(name, observed.problem, tensors, given.detach() if fits else None))
 
 
 @contextmanager
 def record_sampling(model: nn.Module) -> Iterator[list[Call]]:
     """Yields a list that gains each operator call made inside the block, in order. Run the model uncompiled."""
-    with _Recorder() as recorder, ExitStack() as hooks:
+    log = _Log()
+    with Recorder(log.note), ExitStack() as hooks:
         for name, module in model.named_modules():
-            hooks.enter_context(module.register_forward_pre_hook(partial(recorder.enter, name), with_kwargs=True))
-            hooks.enter_context(module.register_forward_hook(recorder.leave, always_call=True))
-        yield recorder.calls
+            hooks.enter_context(module.register_forward_pre_hook(partial(log.enter, name), with_kwargs=True))
+            hooks.enter_context(module.register_forward_hook(log.leave, always_call=True))
+        yield log.calls
