@@ -1,22 +1,19 @@
 """The project's targets, judged from rows. A ratio is the rival's figure over ours, so above 1 we are ahead."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import geometric_mean
 from typing import NamedTuple
 
-from triton_deform.comparison.cases import FORWARD, TRAINING
-from triton_deform.comparison.implementations import COMPILED, DETERMINISTIC, OURS
+from triton_deform.comparison.cases import FORWARD, WITH_BACKWARD
+from triton_deform.comparison.implementations import COMPILED, DETERMINISTIC
 from triton_deform.comparison.peers import GRID_SAMPLE, STOCK
-from triton_deform.comparison.results import Row, by_case
+from triton_deform.comparison.results import PENDING, Row, grouped, our_row, ratio
 from triton_deform.problem import FUSED
 from triton_deform.workloads import parse
 
 HOST_US = 20.0
-
-
-def our_row(case: Sequence[Row], mode: str = "") -> Row | None:
-    return next((row for row in case if row.impl == OURS + mode and row.time is not None), None)
+ONLY_GRID_SAMPLE = "not judged: only grid_sample ran"
 
 
 def our_fastest(case: Sequence[Row]) -> Row | None:
@@ -27,15 +24,9 @@ def our_fastest(case: Sequence[Row]) -> Row | None:
 
 def fastest_peer(case: Sequence[Row], column: str = "time", half: bool = False) -> Row | None:
     """Among those that sum in fp32 or, with `half`, those that do not."""
-    timed = [row for row in case if not row.impl.startswith(OURS) and row.time is not None]
+    timed = [row for row in case if not row.ours and row.time is not None]
     rivals = [row for row in timed if (row.accumulate == "half") == half]
     return min(rivals, key=lambda row: getattr(row, column), default=None)
-
-
-def ratio(rival: Row | None, ours: Row | None, column: str = "time") -> float | None:
-    if rival is None or ours is None or getattr(rival, column) is None:
-        return None
-    return getattr(rival, column) / getattr(ours, column)
 
 
 Score = Callable[[Sequence[Row]], float | None]
@@ -58,11 +49,20 @@ def _memory_allowance(case: Sequence[Row]) -> float | None:
     ours = our_row(case)
     if ours is None or not ours.needed_mb or not ours.peak_mb:
         return None
-    return ours.needed_mb * (1.1 if ours.pass_ == TRAINING else 1) / ours.peak_mb
+    return ours.needed_mb * (1.1 if ours.pass_ == WITH_BACKWARD else 1) / ours.peak_mb
 
 
 def _memory_against_fastest(case: Sequence[Row]) -> float | None:
     return ratio(fastest_peer(case), our_row(case), "peak_mb")
+
+
+def _kinds(name: str) -> list[str]:
+    try:
+        workload = parse(name)
+    except ValueError:  # A file's workloads may have any names.
+        return ["all"]
+    kinds = {"all": True, "dense": workload.dense, "decoder": workload.box, "bev": workload.operator != FUSED}
+    return [kind for kind, holds in kinds.items() if holds]
 
 
 @dataclass(frozen=True)
@@ -75,11 +75,13 @@ class Target:
     pass_: str | None = None
     every_row: bool = False  # The worst row of either pattern is judged, not the mean of the local ones.
 
+    @property
+    def about_fastest_peer(self) -> bool:
+        return self.label.endswith("fastest peer")
+
     def covers(self, row: Row) -> bool:
-        workload = parse(row.workload)
-        kinds = {"all": True, "dense": workload.dense, "decoder": workload.box, "bev": workload.operator != FUSED}
         return (
-            kinds[self.workloads]
+            self.workloads in _kinds(row.workload)
             and self.interface in (None, row.interface)
             and self.pass_ in (None, row.pass_)
             and (self.every_row or row.pattern == "local")
@@ -98,13 +100,15 @@ GPU_TARGETS = (
     Target("decoder, wall time / fastest peer", 2, _against_fastest("wall_us"), "fused", "decoder"),
     Target(f"decoder, host time / {HOST_US:g} µs", 1, _host_allowance, "fused", "decoder", FORWARD, every_row=True),
     _ANY_ROW,
-    Target("op, deterministic / stock", 1, _against(STOCK.name, DETERMINISTIC), "op", pass_=TRAINING),
+    Target("op, deterministic / stock", 1, _against(STOCK.name, DETERMINISTIC), "op", pass_=WITH_BACKWARD),
     Target("fused, memory / allowance", 1, _memory_allowance, "fused", every_row=True),
     Target("fused, memory / fastest peer", 1, _memory_against_fastest, "fused", every_row=True),
 )
 CPU_TARGETS = (
     Target("op, dense / eager grid_sample", 4, _against(GRID_SAMPLE.name), "op", "dense", FORWARD),
-    Target("op, dense / eager grid_sample", 2, _against(GRID_SAMPLE.name), "op", "dense", TRAINING),
+    Target("op, dense / eager grid_sample", 2, _against(GRID_SAMPLE.name), "op", "dense", WITH_BACKWARD),
+    Target("op, dense / stock", 1.2, _against(STOCK.name), "op", "dense"),
+    Target("any row / eager grid_sample", 0.9, _against(GRID_SAMPLE.name), every_row=True),
     _ANY_ROW,
 )
 
@@ -124,25 +128,42 @@ def verdicts(rows: Sequence[Row]) -> Iterator[Verdict]:
     """One for each target, pass and dtype."""
     for target in CPU_TARGETS if rows[0].on_cpu else GPU_TARGETS:
         groups: dict[tuple[str, str], list[float]] = {}
-        failed = set()
-        for case in by_case(filter(target.covers, rows)):
+        failed, unrivalled = set(), set()
+        for case in _finished(filter(target.covers, rows)):
             key = case[0].pass_, case[0].dtype
             if (score := target.score(case)) is not None:
                 groups.setdefault(key, []).append(score)
-            if any(row.impl.startswith(OURS) and row.time is None for row in case):
+                if target.about_fastest_peer and not _has_rival_kernel(case):
+                    unrivalled.add(key)
+            if any(row.ours and row.failed for row in case):
                 failed.add(key)
         if not groups:
             yield Verdict(target.label, target.pass_, goal=target.goal)
         for key, scores in sorted(groups.items()):
             mean, worst = geometric_mean(scores), min(scores)
-            met = target.goal is not None and (worst if target.every_row else mean) >= target.goal
-            outcome = "our rows failed" if key in failed else "met" if met else "missed" if target.goal else ""
+            if key in failed:
+                outcome = "our rows failed"
+            elif target.goal is None:
+                outcome = ""
+            elif (worst if target.every_row else mean) < target.goal:
+                outcome = "missed"
+            else:
+                outcome = ONLY_GRID_SAMPLE if key in unrivalled else "met"
             yield Verdict(target.label, *key, len(scores), mean, worst, target.goal, outcome)
+
+
+def _finished(rows: Iterable[Row]) -> list[list[Row]]:
+    """A case that was cut short may lack its fastest peer."""
+    return [case for case in grouped(rows) if all(row.note != PENDING for row in case)]
+
+
+def _has_rival_kernel(case: Sequence[Row]) -> bool:
+    return fastest_peer([row for row in case if not row.impl.startswith(GRID_SAMPLE.name)]) is not None
 
 
 def losses(rows: Sequence[Row]) -> Iterator[tuple[Row, float]]:
     """Each case's fastest peer of either kind of sum that beats us, with the ratio."""
-    for case in by_case(rows):
+    for case in _finished(rows):
         for half in (False, True):
             rival = fastest_peer(case, half=half)
             if rival is not None and (score := ratio(rival, our_fastest(case))) is not None and score < 1:

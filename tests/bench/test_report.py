@@ -1,11 +1,17 @@
 """Targets and reports, from made-up rows."""
 
+import re
+from dataclasses import replace
+from pathlib import Path
+
 import pytest
 
-from bench.judging.targets import losses, verdicts
-from triton_deform.comparison import report, results
+import bench
+from bench.judging.report import render
+from bench.judging.targets import ONLY_GRID_SAMPLE, losses, verdicts
+from triton_deform.comparison import files
 from triton_deform.comparison.implementations import OURS
-from triton_deform.comparison.results import Row
+from triton_deform.comparison.results import PENDING, Row
 
 
 def case(times, workload="detr-encoder", pattern="local", interface="op", **figures):
@@ -55,15 +61,27 @@ def test_host_time_and_memory_are_judged_against_their_allowances():
     assert judge(rows, "fused, memory / allowance").outcome == "missed"
 
 
-def test_the_report_says_what_a_run_lacks():
-    text = report.render(ROWS)
-    assert "missing from this run: deformops-softmax, deformops-triton, deformops-triton-softmax." in text
-    assert "Nothing was compiled" in text
-    assert "dcnv4" in text.partition("## Rows without a time")[2]
+@pytest.mark.parametrize("gpu", ["Test GPU", "CPU"])
+def test_beating_only_grid_sample_is_not_beating_the_fastest_peer(gpu):
+    def outcomes(times):
+        rows = [replace(row, gpu=gpu, wall_us=row.gpu_us) for row in case({OURS: 1.0, "grid_sample": 50.0, **times})]
+        return {verdict.outcome for verdict in verdicts(rows) if "fastest peer" in verdict.target} - {"not measured"}
+
+    assert outcomes({}) == outcomes({"grid_sample+compile": 20.0, "stock": None}) == {ONLY_GRID_SAMPLE}
+    assert outcomes({"stock": 10.0}) == {"met"}
+    assert outcomes({"grid_sample": 0.5}) == {"missed"}
 
 
-def test_the_csv_has_the_agreed_columns_and_reads_back(tmp_path):
-    results.write(tmp_path / "rows.csv", ROWS)
-    header = "gpu,workload,pattern,interface,pass,dtype,impl,accumulate,gpu_us,wall_us,peak_mb,rel_error,"
-    assert (tmp_path / "rows.csv").read_text().startswith(header)
-    assert results.read(tmp_path / "rows.csv") == ROWS
+def test_a_case_that_was_cut_short_is_not_judged():
+    rows = case({OURS: 1.0, "stock": 10.0}) + case({"dcnv4": None}, note=PENDING)
+    assert judge(rows, "any row / fastest peer").outcome == "not measured"
+
+
+def test_the_report_lists_losses_and_takes_any_workload_name():
+    text = render(ROWS + case({"stock": 1.0, OURS: 4.0}, "my own layer"))
+    assert re.search(r"my own layer .* stock .* 0.25", text.partition("## Targets")[0])
+
+
+@pytest.mark.parametrize("path", sorted(Path(bench.__file__).parent.glob("results/cpu-*.csv")))
+def test_the_published_results_open(path):
+    assert "op, dense / stock" in render(files.read(path))

@@ -1,32 +1,37 @@
 """Cases, formulations and single rows, in this process."""
 
+import sys
 from dataclasses import replace
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from triton_deform import reference
+from triton_deform import ms_deform_attn, reference
 from triton_deform.comparison import errors, meters
-from triton_deform.comparison.cases import INTERFACES, Case, obstacle
+from triton_deform.comparison.cases import INTERFACES, Case
 from triton_deform.comparison.implementations import COMPILED, DETERMINISTIC, OURS, Implementation, implementations
 from triton_deform.comparison.measure import UNCAPTURED, measure
 from triton_deform.comparison.peers import GRID_SAMPLE, PEERS, absence, grid_sample
-from triton_deform.problem import Tensors
+from triton_deform.problem import EVERY_GRADIENT, Tensors
 from triton_deform.workloads import parse
 
 POINTS, BOXES = "B=2,M=2,D=8,levels=6x5+3x4", "B=2,Q=7,M=2,D=8,levels=6x5+3x4,box=1"
 UNEQUAL = "B=2,Q=7,M=2,D=8,levels=6x5+3x4+2x2,P=3+6+3,box=1"
 FRAMES, CAMERAS = "B=2,T=2,M=2,D=8,levels=6x5", "B=2,N=6,Z=2,Q=49,M=2,D=8,levels=6x5+3x4"
-LAYERS = [
-    (text, interface)
-    for text, interface in product((POINTS, BOXES, UNEQUAL, FRAMES, CAMERAS), INTERFACES)
-    if not obstacle(parse(text), interface)
-]
+DISCRETE = "Q=7,M=2,D=8,levels=6x5+3x4,box=1,discrete=1"
 
 
 def make(text, interface="fused", dtype="fp32", pattern="local", backward=True, device="cpu"):
-    return Case(parse(text), interface, dtype, pattern, backward, device)
+    return Case.of(parse(text), interface, dtype, pattern, backward, device)
+
+
+LAYERS = [
+    (text, interface)
+    for text, interface in product((POINTS, BOXES, UNEQUAL, FRAMES, CAMERAS), INTERFACES)
+    if not make(text, interface).obstacle
+]
 
 
 @pytest.mark.parametrize(("text", "interface"), [layer for layer in LAYERS if layer[1] != "module"])
@@ -84,9 +89,41 @@ def test_a_wrong_result_is_not_timed(fault, monkeypatch):
     assert row.time is None and row.note == "failed: wrong result"
 
 
-def test_a_peer_is_not_called_on_sizes_that_it_cannot_take():
-    row = measure(make(UNEQUAL), Implementation("dcnv4"), 0)
+@pytest.mark.parametrize(("text", "name"), [(UNEQUAL, "dcnv4"), (DISCRETE, "stock")])
+def test_a_peer_is_not_called_on_what_it_cannot_take(text, name):
+    row = measure(make(text), Implementation(name), 0)
     assert row.time is None and row.note.startswith("unsupported")
+
+
+@pytest.mark.parametrize("name", [OURS, "grid_sample"])
+@pytest.mark.parametrize(
+    ("text", "interface", "changes", "limit"),
+    [
+        (DISCRETE, "fused", {}, 1e-5),
+        (BOXES, "fused", {"offset_scale": 0.3}, 1e-5),
+        (CAMERAS, "fused", {"dtypes": (torch.float64,) * 4}, 1e-12),
+        (FRAMES, "module", {"dtypes": (torch.float64,) * 4}, 1e-12),
+        (BOXES, "op", {"dtypes": (torch.float32, *[torch.float16] * 3)}, 0.05),
+        (BOXES, "fused", {"dtypes": (torch.bfloat16,) * 4}, 0.05),
+    ],
+)
+def test_other_calls_that_models_make(text, interface, changes, limit, name):
+    case = make(text, interface)
+    case = replace(case, problem=replace(case.problem, **changes), needs=EVERY_GRADIENT)
+    assert measure(case, Implementation(name), 0).rel_error < limit
+
+
+def test_mmcv_is_called_as_its_own_layer_calls_it(monkeypatch):
+    def apply(value, shapes, starts, locations, weights, step):
+        assert value.dtype == locations.dtype == weights.dtype and shapes.dtype == starts.dtype == torch.int64
+        assert len(value) % min(len(value), step) == 0
+        assert all(tensor.is_contiguous() for tensor in (value, shapes, starts, locations, weights))
+        return ms_deform_attn(value, shapes, locations, weights, level_start_index=starts)
+
+    module = SimpleNamespace(MultiScaleDeformableAttnFunction=SimpleNamespace(apply=apply))
+    monkeypatch.setitem(sys.modules, "mmcv.ops.multi_scale_deform_attn", module)
+    for text in ("B=65,Q=2,M=2,D=4,levels=3x4+2x2", FRAMES, CAMERAS):
+        assert measure(make(text, dtype="bf16"), Implementation("mmcv"), 0).rel_error < 0.05
 
 
 @pytest.mark.parametrize(("mode", "deterministic"), [(DETERMINISTIC, True), (COMPILED, False)])
@@ -104,13 +141,15 @@ def test_a_mode_holds_for_its_row_only(mode, deterministic, monkeypatch):
 
 
 def test_who_is_compared_at_each_interface():
+    peers, modes = ["stock", "grid_sample"], [COMPILED, DETERMINISTIC]
+
     def names(*args, **options):
-        return [each.name for each in implementations(make(POINTS, *args, **options), ["stock", "grid_sample"])]
+        return [each.name for each in implementations(make(POINTS, *args, **options), peers, modes)]
 
     sampled = ["grid_sample", "grid_sample+compile"]
-    assert names("op") == ["stock", *sampled, "triton_deform+deterministic", "triton_deform"]
-    assert names("fused", backward=False) == ["stock", "stock+compile", *sampled, "triton_deform"]
-    assert names("module") == ["stock", "stock+compile", *sampled, "triton_deform+compile", "triton_deform"]
+    assert names("op") == [OURS, "triton_deform+deterministic", "stock", *sampled]
+    assert names("fused", backward=False) == [OURS, "stock", "stock+compile", *sampled]
+    assert names("module") == [OURS, "triton_deform+compile", "stock", "stock+compile", *sampled]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,1 +1,6 @@
-"""Comparisons of triton_deform with other implementations: error, time and peak memory."""
+"""Comparisons of triton_deform with other implementations: time, peak memory and error."""
+
+from triton_deform.comparison.recorded import compare
+from triton_deform.comparison.results import Row
+
+__all__ = ["Row", "compare"]

@@ -9,16 +9,16 @@ from torch import Tensor, nn
 
 from triton_deform import workloads
 from triton_deform.nn import MSDeformAttn, SpatialCrossAttention, TemporalSelfAttention
-from triton_deform.problem import FUSED, SCA, TSA, Problem
+from triton_deform.problem import FUSED, SCA, TRAINING, TSA, Needs, Problem
 from triton_deform.workloads import Pattern, Workload
 
 INTERFACES = ("op", "fused", "module")
 PATTERNS = ("local", "uniform")
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-FORWARD, TRAINING = PASSES = ("forward", "forward+backward")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64}
+FORWARD, WITH_BACKWARD = PASSES = ("forward", "forward+backward")
 
 Inputs = dict[str, Tensor]
-CONSTANTS = {"references", "visible", "reference_points", "reference_points_cam", "bev_mask"}  # They get no gradient.
+CONSTANTS = {"reference_points", "reference_points_cam", "bev_mask"}  # These arguments of a module get no gradient.
 
 
 class Data(NamedTuple):
@@ -29,46 +29,75 @@ class Data(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    workload: Workload
+    name: str
+    problem: Problem
     interface: str
-    dtype: str
     pattern: Pattern
-    backward: bool
-    device: str
+    needs: Needs  # Without any gradient, the case is a forward pass.
+
+    @classmethod
+    def of(
+        cls, workload: Workload, interface: str, dtype: str, pattern: Pattern, backward: bool, device: str
+    ) -> "Case":
+        problem = (workload.plain() if interface == "op" else workload).problem(DTYPES[dtype], device)
+        return cls(workload.name, problem, interface, pattern, TRAINING if backward else Needs())
 
     @property
-    def problem(self) -> Problem:
-        workload = self.workload.plain() if self.interface == "op" else self.workload
-        return workload.problem(DTYPES[self.dtype], self.device)
+    def backward(self) -> bool:
+        return any(self.needs)
+
+    @property
+    def device(self) -> str:
+        return self.problem.device.type
+
+    @property
+    def dtype(self) -> str:
+        return next(name for name, dtype in DTYPES.items() if dtype == self.problem.dtypes[0])
+
+    @property
+    def half(self) -> bool:
+        """Whether the value is in half precision."""
+        return self.problem.dtypes[0].itemsize < 4
+
+    @property
+    def obstacle(self) -> str:
+        """Why the case cannot be compared, or nothing if it can."""
+        problem, module = self.problem, self.interface == "module"
+        if self.device not in ("cpu", "cuda"):
+            return f"only a CPU or a CUDA or ROCm GPU can be timed, and it runs on {self.device}"
+        if problem.operator == SCA and problem.points[0] % problem.anchors:
+            return "BEVFormer's formulation needs P to be a multiple of Z"
+        if module and (len(set(problem.points)) > 1 or problem.discrete):
+            return "the modules sample bilinearly, with one P for all levels"
+        if module and problem.operator == TSA and problem.queries != problem.pixels:
+            return "TemporalSelfAttention needs one query for each pixel"
+        return ""
+
+    def differentiates(self, name: str) -> bool:
+        """Whether one of the inputs gets a gradient."""
+        if self.interface == "module":
+            return self.backward and name not in CONSTANTS
+        return getattr(self.needs, name, False)
 
     def data(self) -> Data:
         problem = self.problem
         tensors = workloads.inputs(problem, self.pattern)
         inputs = {name: tensor for name, tensor in tensors._asdict().items() if tensor is not None}
-        generator = torch.Generator(self.device).manual_seed(1)
-        grad_out = torch.randn(problem.output_shape, generator=generator, device=self.device)
+        generator = torch.Generator(problem.device).manual_seed(1)
+        grad_out = torch.randn(
+            problem.output_shape, generator=generator, device=problem.device, dtype=problem.compute_dtype
+        )
         if tensors.references is not None:
             # A pixel's centre plus a half-precision offset is often a centre, where the location gradient jumps.
-            jitter = torch.rand(tensors.references.shape, generator=generator, device=self.device)
-            inputs["references"] = tensors.references + 1e-3 * jitter
+            jitter = torch.rand(tensors.references.shape, generator=generator, device=problem.device)
+            inputs["references"] = (tensors.references + 1e-3 * jitter).to(problem.dtypes[1])
         if self.interface != "module" or problem.operator == FUSED:  # BEVFormer's layers end by adding an fp32 query.
             grad_out = grad_out.to(problem.dtypes[0])
         if self.interface != "module":
             return Data(inputs, grad_out, None)
         # Parameters and features are rounded first, so that the reference sees what autocast leaves of them.
-        module = _module(problem, self.pattern, generator).to(problem.dtypes[0]).float()
+        module = _module(problem, self.pattern, generator).to(problem.dtypes[0]).to(problem.compute_dtype)
         return Data(_module_inputs(problem, self.pattern, inputs, generator), grad_out, module)
-
-
-def obstacle(workload: Workload, interface: str) -> str:
-    """Why a workload does not exist at an interface, or nothing if it does."""
-    if interface != "op" and workload.points[0] % workload.anchors:
-        return "BEVFormer's formulation needs P to be a multiple of Z"
-    if interface == "module" and len(set(workload.points)) > 1:
-        return "the modules have one P for all levels"
-    if interface == "module" and workload.operator == TSA and workload.queries != workload.problem().pixels:
-        return "TemporalSelfAttention needs one query for each pixel"
-    return ""
 
 
 @torch.no_grad()
@@ -102,11 +131,12 @@ def _module(problem: Problem, pattern: Pattern, generator: torch.Generator) -> n
 
 
 def _module_inputs(problem: Problem, pattern: Pattern, fused: Inputs, generator: torch.Generator) -> Inputs:
-    """Features are fp32, as a LayerNorm leaves them under autocast."""
+    """Features are at least fp32, as a LayerNorm leaves them under autocast."""
 
     def features(*shape: int) -> Tensor:
         empty = torch.empty(*shape, problem.output_shape[2], device=problem.device)
-        return empty.uniform_(-math.sqrt(3), math.sqrt(3), generator=generator).to(problem.dtypes[0]).float()
+        empty.uniform_(-math.sqrt(3), math.sqrt(3), generator=generator)
+        return empty.to(problem.dtypes[0]).to(problem.compute_dtype)
 
     batch, views, pixels, references = problem.batch, problem.views, problem.pixels, fused["references"]
     query = features(batch, problem.queries)

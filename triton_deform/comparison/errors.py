@@ -14,14 +14,14 @@ from triton_deform.comparison.peers import GRID_SAMPLE, Levels, grid_sample
 CHUNK_ELEMENTS = 2**25  # Sampled channels held at once. A whole fp64 layer would need tens of gigabytes.
 # Past these a result is wrong and is not timed. An unrelated result scores 1 or more, and peers that keep locations
 # or sums in half precision are far from 0.
-LIMITS = {"fp32": 1e-3, "bf16": 0.5, "fp16": 0.5}
+FULL_PRECISION_LIMIT, HALF_PRECISION_LIMIT = 1e-3, 0.5
 # The location gradient jumps at pixel centres, so wherever a module rounds an offset these have no one right value.
 BEHIND_OFFSETS = ("query", "query_pos", "sampling_offsets")
 
 
 def reference(case: Case, data: Data) -> Results:
     """What `grid_sample` and its surrounding steps give in fp64, from the same rounded inputs."""
-    case = replace(case, dtype="fp32")  # no autocast
+    case = replace(case, problem=replace(case.problem, dtypes=(torch.float64,) * 4))
     inputs = {name: x.double() if x.is_floating_point() else x for name, x in data.inputs.items()}
     module = None if data.module is None else copy.deepcopy(data.module).double()
     bind = formulate(case, module, GRID_SAMPLE, _in_chunks)
@@ -33,6 +33,11 @@ def reference(case: Case, data: Data) -> Results:
     # TSA's value also feeds the offsets.
     skipped = (*BEHIND_OFFSETS, *(["value"] if case.problem.frames > 1 else []))
     return {name: x for name, x in results.items() if not any(part in skipped for part in name.split("."))}
+
+
+def limit(case: Case) -> float:
+    half = any(dtype.itemsize < 4 for dtype in case.problem.dtypes)
+    return HALF_PRECISION_LIMIT if half else FULL_PRECISION_LIMIT
 
 
 def error(results: Results, expected: Results) -> float:

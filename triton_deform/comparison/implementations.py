@@ -1,7 +1,7 @@
 """Who is compared. An implementation turns a case's inputs into a call without arguments."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import triton_deform
-from triton_deform.comparison.cases import CONSTANTS, DTYPES, Case, Data, Inputs
+from triton_deform.comparison.cases import Case, Data, Inputs
 from triton_deform.comparison.formulations import Formulation, seen_queries
 from triton_deform.comparison.peers import GRID_SAMPLE, PEERS, Kernel, Levels, Peer
 from triton_deform.problem import FUSED, PLAIN, SCA, TSA, Tensors
@@ -60,18 +60,19 @@ class Implementation:
         return bind
 
 
-def implementations(case: Case, peers: Iterable[str], compiled: bool = True) -> list[Implementation]:
-    """Our default comes last, so that a case cut short yields no ratio against only some of the peers."""
-    chosen = []
+def implementations(case: Case, peers: Iterable[str], modes: Collection[str] = ()) -> list[Implementation]:
+    """Ours and then the peers, each also in those of the `modes` that apply to it."""
+    chosen = [Implementation(OURS)]
+    if DETERMINISTIC in modes and case.backward and case.interface != "module":
+        chosen.append(Implementation(OURS, DETERMINISTIC))
+    if COMPILED in modes and case.interface == "module":
+        chosen.append(Implementation(OURS, COMPILED))
     for name in peers:
         chosen.append(Implementation(name))
-        if compiled and (case.interface != "op" or name == GRID_SAMPLE.name):  # A lone kernel has nothing to fuse.
+        # A lone kernel has nothing to fuse.
+        if COMPILED in modes and (case.interface != "op" or name == GRID_SAMPLE.name):
             chosen.append(Implementation(name, COMPILED))
-    if compiled and case.interface == "module":
-        chosen.append(Implementation(OURS, COMPILED))
-    if case.backward and case.interface != "module":
-        chosen.append(Implementation(OURS, DETERMINISTIC))
-    return [*chosen, Implementation(OURS)]
+    return chosen
 
 
 def adapt(case: Case, peer: Peer, inputs: Inputs) -> Inputs:
@@ -79,16 +80,17 @@ def adapt(case: Case, peer: Peer, inputs: Inputs) -> Inputs:
     if case.interface != "op":
         return inputs
     value, weights = inputs["value"], inputs["logits"]
-    levels = Levels(case.workload, value.device)
+    levels = Levels(case.problem, value.device)
     shape = (*weights.shape[:3], levels.count, levels.step)
     weights = weights.log() if peer.takes_logits else weights
-    weights = weights.to(value.dtype) if peer.narrow_weights else weights
-    return {"value": value, "offsets": inputs["offsets"].reshape(*shape, 2), "logits": weights.reshape(shape)}
+    weights = weights.to(value.dtype if peer.narrow_weights else case.problem.compute_dtype)
+    locations = inputs["offsets"].to(case.problem.compute_dtype)
+    return {"value": value, "offsets": locations.reshape(*shape, 2), "logits": weights.reshape(shape)}
 
 
 def formulate(case: Case, module: nn.Module | None, peer: Peer, kernel: Kernel, mode: str = "") -> Binder:
     """A plain kernel inside the PyTorch steps that the case's interface needs."""
-    steps, operator = Formulation(peer, kernel, Levels(case.workload, torch.device(case.device))), case.problem.operator
+    steps, operator = Formulation(peer, kernel, Levels(case.problem, case.problem.device)), case.problem.operator
     methods: dict[str, Any]
     if module is None:
         methods = {PLAIN: steps.plain, FUSED: steps.fused, TSA: steps.temporal, SCA: steps.spatial}
@@ -112,7 +114,7 @@ def formulate(case: Case, module: nn.Module | None, peer: Peer, kernel: Kernel, 
 def prepare(case: Case, data: Data, bind: Binder) -> list[Step]:
     """The whole and the capturable step on a copy of the inputs. Each returns the output and any gradients."""
     inputs = {name: tensor.clone() for name, tensor in data.inputs.items()}
-    leaves = {name: tensor.requires_grad_(case.backward) for name, tensor in inputs.items() if name not in CONSTANTS}
+    leaves = {name: tensor.requires_grad_() for name, tensor in inputs.items() if case.differentiates(name)}
     leaves.update(() if data.module is None else data.module.named_parameters())
     sources, grad_out = list(leaves.values()), data.grad_out.clone() if case.backward else None
 
@@ -120,20 +122,21 @@ def prepare(case: Case, data: Data, bind: Binder) -> list[Step]:
         out = call()
         if grad_out is None:
             return {"out": out}
-        return {"out": out.detach(), **dict(zip(leaves, torch.autograd.grad(out, sources, grad_out), strict=True))}
+        grads = torch.autograd.grad(out, sources, grad_out, materialize_grads=True)
+        return {"out": out.detach(), **dict(zip(leaves, grads, strict=True))}
 
     return [functools.partial(step, call) for call in bind(inputs)]
 
 
 def _dressed(case: Case, function: Callable[..., Tensor], mode: str) -> Callable[..., Tensor]:
     """Add autocast, for a module in half precision, and compilation."""
-    device, dtype = case.device, DTYPES[case.dtype]
+    device, dtype = case.device, case.problem.dtypes[0]
 
     def under_autocast(*args: Any, **options: Any) -> Tensor:
         with torch.autocast(device, dtype, cache_enabled=False):  # Cached casts would outlive a captured call.
             return function(*args, **options)
 
-    dressed = under_autocast if case.interface == "module" and dtype != torch.float32 else function
+    dressed = under_autocast if case.interface == "module" and case.half else function
     if mode != COMPILED:
         return dressed
     torch.compiler.reset()  # Past a few variants of one function, Dynamo would quietly run it eagerly.

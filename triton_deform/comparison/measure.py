@@ -2,6 +2,7 @@
 
 import functools
 import math
+import platform
 from dataclasses import replace
 
 import torch
@@ -17,24 +18,24 @@ MAX_SETS = {"cuda": 64, "cpu": 2}
 UNCAPTURED = "gpu_us leaves out the search for each camera's queries"
 
 
-def device_name(device: str) -> str:
-    if device == "cuda":
-        return torch.cuda.get_device_name()
-    return f"{CPU} {torch.cpu.get_capabilities()['cpu_name']} (threads={torch.get_num_threads()})"
+def device_name(device: torch.device | str) -> str:
+    if torch.device(device).type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{CPU} {platform.machine()} {torch.backends.cpu.get_cpu_capability()} (threads={torch.get_num_threads()})"
 
 
 def blank_row(case: Case, implementation: Implementation, note: str = "") -> Row:
-    peer = implementation.peer
-    half = peer is not None and case.backward and case.dtype != "fp32" and peer.half_sums(torch.device(case.device))
-    labels = (case.workload.name, case.pattern, case.interface, PASSES[case.backward], case.dtype, implementation.name)
-    return Row(device_name(case.device), *labels, "half" if half else "fp32", note=note)
+    peer, device = implementation.peer, case.problem.device
+    half = peer is not None and case.needs.value and case.half and peer.half_sums(device)
+    labels = (case.name, case.pattern, case.interface, PASSES[case.backward], case.dtype, implementation.name)
+    return Row(device_name(device), *labels, "half" if half else "fp32", note=note)
 
 
 def measure(case: Case, implementation: Implementation, seconds: float) -> Row:
-    """Each of the two timings takes about `seconds`."""
-    if implementation.peer is not None and (refusal := implementation.peer.refusal(case.workload)):
+    """Each timing takes about `seconds`."""
+    if implementation.peer is not None and (refusal := implementation.peer.refusal(case.problem)):
         return blank_row(case, implementation, f"unsupported: {refusal}")
-    with meters.one_stream(case.device):
+    with meters.one_stream(case.problem.device):
         data, expected = _checked_data(case)
         with torch.set_grad_enabled(case.backward):
             if implementation.mode != DETERMINISTIC:
@@ -63,7 +64,7 @@ def _measure(case: Case, implementation: Implementation, data: Data, expected: R
     results = first[0]()
     error, needed = errors.error(results, expected), _needed_bytes(results)
     del results
-    if not error <= errors.LIMITS[case.dtype]:
+    if not error <= errors.limit(case):
         return replace(row, rel_error=error, note="failed: wrong result")
 
     size = sum(tensor.nbytes for tensor in data.inputs.values())

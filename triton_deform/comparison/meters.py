@@ -5,7 +5,7 @@ import functools
 import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 
 import torch
@@ -14,15 +14,20 @@ Steps = Sequence[Callable[[], object]]  # one for each set of inputs
 
 
 @functools.cache
-def _side_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
-def one_stream(device: str) -> contextlib.AbstractContextManager[object]:
+@contextlib.contextmanager
+def one_stream(device: torch.device) -> Iterator[None]:
     """Do everything inside this. A backward node runs on the stream that it was made on, which must be the one that
     is captured, and the default stream cannot be.
     """
-    return torch.cuda.stream(_side_stream()) if device == "cuda" else contextlib.nullcontext()
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device), torch.cuda.stream(_side_stream(device)):
+        yield
 
 
 def wall_times(steps: Steps, device: str, seconds: float) -> tuple[float, float]:

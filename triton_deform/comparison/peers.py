@@ -11,7 +11,10 @@ import torch
 from torch import Tensor
 
 from triton_deform import reference
+from triton_deform.problem import Problem
 from triton_deform.workloads import Workload
+
+NEEDS_GPU = "needs a GPU"
 
 
 class Levels:
@@ -21,30 +24,37 @@ class Levels:
     points become four rows of 3.
     """
 
-    def __init__(self, workload: Workload, device: torch.device) -> None:
-        self.shapes, self.points, self.step = workload.shapes, workload.points, math.gcd(*workload.points)
+    def __init__(self, layer: Workload | Problem, device: torch.device) -> None:
+        assert layer.shapes is not None
+        self.shapes, self.points, self.step = layer.shapes, layer.points, math.gcd(*layer.points)
+        self.discrete = layer.discrete
         rows = [level for level, count in enumerate(self.points) for _ in range(count // self.step)]
         self.count = len(rows)
         self.rows = torch.tensor(rows, device=device)
         self.table = torch.tensor(self.shapes, device=device)[self.rows]
         self.starts = torch.tensor([0, *accumulate(h * w for h, w in self.shapes)], device=device)[self.rows]
         self.sizes = self.table.flip(1)[:, None].float()  # (W, H)
-        self.box_steps = 2.0 * torch.tensor(self.points, device=device)[self.rows, None, None]
+        self.box_steps = torch.tensor(self.points, device=device)[self.rows, None, None] / layer.offset_scale
 
 
 # value (B, S, M, D), levels, locations (B, Q, M, L, P, 2) and weights (B, Q, M, L, P) to (B, Q, M·D)
 Kernel = Callable[[Tensor, Levels, Tensor, Tensor], Tensor]
 
 
+def _bilinear_only(problem: Problem) -> str:
+    return "it has no discrete sampling" if problem.discrete else ""
+
+
 @dataclass(frozen=True)
 class Peer:
     name: str
     load: Callable[[], Kernel]
+    install: str = ""  # the commands that install it
     gpu_only: bool = False
     takes_logits: bool = False  # The softmax is inside the kernel.
     narrow_weights: bool = False  # Weights come in value's dtype instead of fp32.
     half_sums: Callable[[torch.device], bool] = lambda device: False  # of a half-precision value's gradient
-    refusal: Callable[[Workload], str] = lambda workload: ""
+    refusal: Callable[[Problem], str] = _bilinear_only
 
 
 def _deformops(**options: Any) -> Kernel:
@@ -64,13 +74,30 @@ def _deformops_half_sums(device: torch.device) -> bool:
     return device.type == "cpu" or torch.cuda.get_device_capability(device) >= (9, 0)
 
 
+def _original(operator: Callable[..., Tensor]) -> Kernel:
+    """Deformable DETR's kernel. It takes one dtype, so the value is widened instead of rounding the locations."""
+
+    def kernel(value: Tensor, levels: Levels, locations: Tensor, weights: Tensor) -> Tensor:
+        step = len(value)  # With the whole batch as `im2col_step`, any B works and takes one launch.
+        return operator(value.to(locations.dtype), levels.table, levels.starts, locations, weights, step).to(
+            value.dtype
+        )
+
+    return kernel
+
+
 def _stock() -> Kernel:
     from torch_ms_deform_attn import ms_deform_attn
 
-    def kernel(value: Tensor, levels: Levels, locations: Tensor, weights: Tensor) -> Tensor:
-        return ms_deform_attn(value.float(), levels.table, levels.starts, locations, weights, 64).to(value.dtype)
+    return _original(ms_deform_attn)
 
-    return kernel
+
+def _mmcv() -> Kernel:
+    from mmcv.ops.multi_scale_deform_attn import MultiScaleDeformableAttnFunction
+
+    return _original(
+        torch.compiler.disable(MultiScaleDeformableAttnFunction.apply)
+    )  # Dynamo cannot trace its extension.
 
 
 def _dcnv4() -> Kernel:
@@ -87,16 +114,18 @@ def _dcnv4() -> Kernel:
     return kernel
 
 
-def _dcnv4_refusal(workload: Workload) -> str:
-    step = math.gcd(*workload.points)
-    fits = step in (4, 8) and sum(workload.points) // step <= 5 and workload.channels % 8 == 0
-    return "" if fits else "needs P of 4 or 8, at most 5 levels and D a multiple of 8"
+def _dcnv4_refusal(problem: Problem) -> str:
+    step = math.gcd(*problem.points)
+    fits = step in (4, 8) and problem.samples // step <= 5 and problem.channels % 8 == 0
+    return _bilinear_only(problem) if fits else "it needs P of 4 or 8, at most 5 levels and D a multiple of 8"
 
 
 def grid_sample(value: Tensor, levels: Levels, locations: Tensor, weights: Tensor) -> Tensor:
     """It samples in the locations' dtype, as it does under autocast."""
     wide = value.to(locations.dtype)
-    out = reference.sample(wide, levels.shapes, locations.flatten(3, 4), weights.flatten(3), levels.points)
+    out = reference.sample(
+        wide, levels.shapes, locations.flatten(3, 4), weights.flatten(3), levels.points, levels.discrete
+    )
     return out.to(value.dtype)
 
 
@@ -105,6 +134,7 @@ def _deformops_peer(**options: str) -> Peer:
     return Peer(
         "-".join(["deformops", *options.values()]),
         functools.partial(_deformops, **options),
+        "pip install deformops==3.0.1  # needs Python 3.12 and torch 2.11",
         gpu_only=fp32_sums,
         takes_logits="method" in options,
         narrow_weights=True,
@@ -112,8 +142,12 @@ def _deformops_peer(**options: str) -> Peer:
     )
 
 
-STOCK = Peer("stock", _stock)
-GRID_SAMPLE = Peer("grid_sample", lambda: grid_sample)
+def _from_source(requirement: str) -> str:
+    return f'pip install "setuptools>=77" wheel ninja && pip install --no-build-isolation {requirement}'
+
+
+STOCK = Peer("stock", _stock, _from_source("torch-ms-deform-attn==0.1.1"))
+GRID_SAMPLE = Peer("grid_sample", lambda: grid_sample, refusal=lambda problem: "")
 PEERS = {
     peer.name: peer
     for peer in (
@@ -122,18 +156,27 @@ PEERS = {
         _deformops_peer(backend="triton"),
         _deformops_peer(backend="triton", method="softmax"),
         STOCK,
-        Peer("dcnv4", _dcnv4, gpu_only=True, takes_logits=True, narrow_weights=True, refusal=_dcnv4_refusal),
+        Peer("mmcv", _mmcv, "pip install openmim && mim install mmcv  # mmcv-lite has no kernel", gpu_only=True),
+        Peer(
+            "dcnv4",
+            _dcnv4,
+            _from_source("DCNv4==1.0.0.post2"),
+            gpu_only=True,
+            takes_logits=True,
+            narrow_weights=True,
+            refusal=_dcnv4_refusal,
+        ),
         GRID_SAMPLE,
     )
 }
 
 
 def absence(name: str, device: str) -> str:
-    """Why a peer cannot run at all, or nothing if it can."""
+    """Why a peer cannot run at all, or nothing if it can. A broken installation raises its own error."""
     if PEERS[name].gpu_only and device == "cpu":
-        return "needs a GPU"
+        return NEEDS_GPU
     try:
         PEERS[name].load()
-    except ImportError as error:
-        return f"missing ({error})"
+    except ModuleNotFoundError as error:
+        return f"not installed ({error})"
     return ""

@@ -1,16 +1,18 @@
-"""A row of results, and its CSV form."""
+"""A row of results, and the ratios between rows."""
 
-import csv
-from collections.abc import Iterable
-from dataclasses import dataclass, fields
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+from triton_deform.comparison.implementations import OURS
 
 CPU = "CPU"  # The `gpu` column of a run without one starts with this.
+PENDING = "not measured: the run stopped first"
 
 
 @dataclass(frozen=True)
 class Row:
+    """One implementation on one case. docs/benchmarks.md describes the fields, which are the columns of the CSV."""
+
     gpu: str
     workload: str
     pattern: str
@@ -28,8 +30,8 @@ class Row:
     note: str = ""
 
     @property
-    def case(self) -> tuple[str, str, str, str, str]:
-        return self.workload, self.interface, self.dtype, self.pattern, self.pass_
+    def case(self) -> tuple[str, ...]:
+        return self.gpu, self.workload, self.interface, self.dtype, self.pattern, self.pass_
 
     @property
     def on_cpu(self) -> bool:
@@ -37,38 +39,32 @@ class Row:
 
     @property
     def time(self) -> float | None:
-        """The time that ratios are made of. A row that failed has none."""
+        """The time in microseconds that ratios are made of. A row that failed has none."""
         return self.wall_us if self.on_cpu else self.gpu_us
 
+    @property
+    def ours(self) -> bool:
+        return self.impl.startswith(OURS)
 
-COLUMNS = [field.name.rstrip("_") for field in fields(Row)]
-_NUMBERS = {field.name for field in fields(Row) if field.default is None}
-
-
-def write(path: Path, rows: Iterable[Row]) -> None:
-    """Replace the file in one step, so that it is whole whenever a run is stopped."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(".partial")
-    with partial.open("w", newline="", encoding="utf-8") as file:
-        lines = ([f"{cell:.6g}" if isinstance(cell, float) else cell for cell in vars(row).values()] for row in rows)
-        csv.writer(file, lineterminator="\n").writerows([COLUMNS, *lines])
-    partial.replace(path)
+    @property
+    def failed(self) -> bool:
+        return self.time is None and self.note != PENDING
 
 
-def read(path: Path) -> list[Row]:
-    with path.open(newline="", encoding="utf-8") as file:
-        lines = list(csv.reader(file))
-    if len(lines) < 2 or lines[0] != COLUMNS or any(len(line) != len(COLUMNS) for line in lines):
-        raise ValueError(f"{path} holds no results: expected rows with the columns {', '.join(COLUMNS)}")
-
-    def cell(column: str, text: str) -> Any:
-        return text if column not in _NUMBERS else float(text) if text else None
-
-    return [Row(*map(cell, COLUMNS, line)) for line in lines[1:]]
-
-
-def by_case(rows: Iterable[Row]) -> list[list[Row]]:
-    cases: dict[tuple[str, ...], list[Row]] = {}
+def grouped(rows: Iterable[Row], key: Callable[[Row], Hashable] = lambda row: row.case) -> list[list[Row]]:
+    """The rows of each case, or of each value of another key, in the order in which they first appear."""
+    groups: dict[Hashable, list[Row]] = {}
     for row in rows:
-        cases.setdefault(row.case, []).append(row)
-    return list(cases.values())
+        groups.setdefault(key(row), []).append(row)
+    return list(groups.values())
+
+
+def our_row(case: Sequence[Row], mode: str = "") -> Row | None:
+    return next((row for row in case if row.impl == OURS + mode and row.time is not None), None)
+
+
+def ratio(rival: Row | None, ours: Row | None, column: str = "time") -> float | None:
+    """The rival's figure over ours, so above 1 we are ahead."""
+    if rival is None or ours is None or getattr(rival, column) is None or not getattr(ours, column):
+        return None
+    return getattr(rival, column) / getattr(ours, column)
