@@ -77,10 +77,10 @@ def _records(text: str) -> dict[int, dict[str, str]]:
 
     # The delimiter is the one that splits a line into our columns, and that line is the header.
     tables = {
-        delimiter: [[cell.strip() for cell in line] for line in csv.reader(io.StringIO(text), delimiter=delimiter)]
-        for delimiter in ",;\t"
+        mark: [[" ".join(cell.split()) for cell in line] for line in csv.reader(io.StringIO(text), delimiter=mark)]
+        for mark in ",;\t"
     }
-    delimiter = max(tables, key=lambda delimiter: max(map(known, tables[delimiter]), default=0))
+    delimiter = max(tables, key=lambda mark: max(map(known, tables[mark]), default=0))
     lines = tables[delimiter] or [[]]
     first = lines.index(max(lines, key=known))
     header = [cell.lower() for cell in lines[first]]
