@@ -18,6 +18,7 @@ from tabulate import tabulate
 from torch import Tensor
 from tqdm import tqdm
 
+from bench.counting import first_use
 from bench.counting.footprint import HEADERS, footprint
 from triton_deform import accuracy, functional, reference, tuning, workloads
 from triton_deform.kernels.config import query_grid
@@ -51,14 +52,11 @@ def machine_code() -> list[Row]:
     for name, dtype in DTYPES.items():
         problem = workloads.WORKLOADS["detr-encoder"].plain().problem(dtype)
         tensors, grad_out = workloads.inputs(problem), torch.empty(problem.output_shape, dtype=dtype)
-        samples = problem.batch * problem.queries * problem.heads * problem.samples
-        ours, binned = (
-            accuracy.operator(problem, "triton"),
-            candidates.heuristic(problem, Pass(True, TRAINING), deterministic=True),
-        )
+        ours, binned = accuracy.operator(problem, "triton"), candidates.heuristic(problem, Pass(True, TRAINING))
+        direct = next(c for c in candidates.candidates(problem, Pass(True, TRAINING)) if c.algorithm == "direct")
         for label, call, config in [
-            ("ours", ours, None),
-            ("binned", ours, binned),
+            ("ours", ours, binned),
+            ("direct", ours, direct),
             ("deformops", _deformops(problem), None),
         ]:
             if call is None:
@@ -67,15 +65,23 @@ def machine_code() -> list[Row]:
             driver.launches.clear()
             with tuning.override(backward=config):
                 accuracy.evaluate(call, tensors, grad_out, TRAINING)
-            launched = {id(kernel): (kernel, programs) for kernel, programs in driver.launches[label == "binned" :]}
+            launched = {id(kernel): (kernel, programs) for kernel, programs in driver.launches[label == "direct" :]}
             for kernel, programs in launched.values():
                 loop, used = offline.sampling_loop(offline.instructions(kernel)), offline.resources(kernel)
-                # A pass of a loop handles four points of each thread here, one there, or one block of samples.
-                per_pass = samples / programs / problem.samples * (1 if label == "deformops" else 4)
-                per_pass = {"tile_kernel": binned.block, "bin_kernel": 128 * 4}.get(kernel.name, per_pass)
-                count, barriers = len(loop) * kernel.metadata.num_warps / per_pass, sum("BAR" in line for line in loop)
+                count = len(loop) * kernel.metadata.num_warps / _samples_in_loop(kernel, programs, problem)
+                barriers = sum("BAR" in line for line in loop)
                 rows.append([f"{label} {kernel.name}", name, round(count, 1), used["REG"], used["STACK"], barriers])
     return rows
+
+
+def _samples_in_loop(kernel: Any, programs: int, problem: Problem) -> float:
+    """How many samples a program handles in one round of its sampling loop."""
+    spec = kernel.spec
+    if spec is None:  # deformops takes one point of each of its queries.
+        return problem.batch * problem.queries * problem.heads / programs
+    if kernel.name == "sort_kernel":
+        return spec["threads"] * spec["group"]
+    return spec["threads"] / spec["lanes"] * (1 if kernel.name == "walk_kernel" else spec["group"] * spec["unroll"])
 
 
 def host_time() -> list[Row]:
@@ -122,21 +128,23 @@ def atomic_rows(layer: Workload) -> float:
     os.environ["TRITON_INTERPRET"] = "1"
     from triton.runtime.interpreter import interpreter_builder as builder
 
-    from triton_deform.kernels import binned
-    from triton_deform.ops.triton_plan import TritonPlan
+    from triton_deform.kernels import binned, passes, signature
 
-    problem = replace(layer, heads=1, channels=16).problem()
+    problem = replace(layer, heads=1, channels=8).problem()
     tensors, added, atomic = workloads.inputs(problem), [], builder.create_atomic_rmw
 
     def counted(operation: Any, pointers: Any, values: Any, mask: Any, *rest: Any) -> Any:
-        added.append(int((mask.data != 0).sum()))
+        added.append(int((mask.data != 0).sum()) * (values.data.dtype.kind == "f"))
         return atomic(operation, pointers, values, mask, *rest)
 
     builder.create_atomic_rmw = counted
-    binned.SORT_SAMPLES //= layer.heads  # The sorts then end where those of all heads would.
-    binned.BIN_THREADS = 4096
-    with tuning.override(backward=tuning.Config(queries=1024, warps=16, algorithm="binned", block=64)):
-        TritonPlan(problem, tensors).backward(tensors, torch.ones(problem.output_shape), Needs(value=True))
+    # The interpreter's time goes by the number of programs, and one head must not be cut into parts.
+    large = tuning.Config(queries=1024, warps=16, chunks=2)
+    vars(binned).update(_SORT=large, _WALK=large, MOST_PARTS=1)
+    config = tuning.Config(algorithm="binned", block=64)
+    backward = passes.Backward(signature.Signature(problem, tensors), config, Needs(value=True), deterministic=False)
+    assert backward.binned is not None
+    backward.binned(tensors, torch.ones(problem.output_shape), torch.zeros(tensors.value.shape))
     pairs = problem.batch * problem.views * problem.queries if tensors.visible is None else int(tensors.visible.sum())
     return sum(added) / problem.channels / (pairs * problem.samples)
 
@@ -200,6 +208,11 @@ def main() -> None:
         "Barriers",
     )
     show(footprint.__doc__, isolated(footprint), *HEADERS)
+    show(
+        first_use.first_use.__doc__,
+        [isolated(first_use.first_use, dtype) for dtype in DTYPES.values()],
+        *first_use.HEADERS,
+    )
     show(host_time.__doc__, isolated(host_time), "Call", "no_grad", "Forward", "Forward + backward")
     rows = [isolated(traffic, layer) for layer in tqdm(layers, "running the kernels in the interpreter", disable=None)]
     title = "Rows for each sample, local pattern. Direct atomics, ours and deformops', add up to 4."

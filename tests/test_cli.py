@@ -8,7 +8,7 @@ from triton_deform import accuracy, workloads
 from triton_deform.__main__ import main
 from triton_deform.cli import check
 from triton_deform.problem import OPERATORS
-from triton_deform.tuning import search, selection, store
+from triton_deform.tuning import search, selection, store, trials
 
 cpu_only = pytest.mark.skipif(torch.cuda.is_available(), reason="is about machines without a GPU")
 
@@ -51,14 +51,14 @@ def test_tune_needs_a_gpu(capsys):
 
 @cpu_only
 def test_an_interrupted_tune_keeps_what_it_finished(monkeypatch, capsys):
-    trials = search.trials
+    real = trials.trials
 
-    def until_backward(problem, pass_, gpu_shapes):
+    def until_backward(call, pass_):
         if pass_.backward:
             raise KeyboardInterrupt
-        return trials(problem, pass_)
+        return real(call, pass_)
 
-    monkeypatch.setattr(search, "trials", until_backward)
+    monkeypatch.setattr(trials, "trials", until_backward)
     monkeypatch.setattr(selection, "gpu_name", lambda device: "Test GPU")
     assert main(["tune", "--rehearse", "--budget", "0"]) == 130
     assert len(store.read(store.user_table("Test GPU"))) == 1

@@ -77,11 +77,11 @@ def footprint() -> list[list[Any]]:
         layer = workloads.WORKLOADS[name]
         problem = layer.problem(torch.bfloat16)
         tensors, grad_out = workloads.inputs(problem), torch.zeros(problem.output_shape, dtype=torch.bfloat16)
-        fused, binned = accuracy.operator(problem, "triton"), tuning.Config(algorithm="binned")
+        fused, direct = accuracy.operator(problem, "triton"), tuning.Config(algorithm="direct")
         for path, call, config in [
             ("fused", fused, None),
-            ("fused, binned", fused, binned),
-            ("unfused", _unfused(layer), None),
+            ("fused, direct", fused, direct),
+            ("unfused", _unfused(layer), direct),
         ]:
             with tuning.override(backward=config):
                 rows.append([name, path, *_measure(call, tensors, grad_out, driver.launches)])

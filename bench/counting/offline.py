@@ -14,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton_deform.kernels import launch
 
 TARGETS = {
+    "sm_70": (GPUTarget("cuda", 70, 32), 65_536),
     "sm_75": (GPUTarget("cuda", 75, 32), 65_536),
     "sm_80": (GPUTarget("cuda", 80, 32), 101_376),  # the shared memory of the family's smaller cards
     "sm_90": (GPUTarget("cuda", 90, 32), 232_448),
@@ -27,7 +28,7 @@ class Driver:
 
     def __init__(self, name: str) -> None:
         self.index, (self.target, shared) = list(TARGETS).index(name), TARGETS[name]
-        self.compiled: list[SimpleNamespace] = []  # name, metadata, binary
+        self.compiled: list[SimpleNamespace] = []  # name, metadata, spec, binary
         self.launches: list[tuple[SimpleNamespace, int]] = []  # with their number of programs
         self.recording = True
         self.utils = SimpleNamespace(
@@ -49,7 +50,8 @@ class Driver:
         return torch.device("cpu")
 
     def launcher_cls(self, source: Any, metadata: Any) -> Any:
-        self.compiled.append(SimpleNamespace(name=metadata.name, metadata=metadata, binary=None))
+        spec = next((item for item in source.constants.values() if isinstance(item, launch.Constants)), None)
+        self.compiled.append(SimpleNamespace(name=metadata.name, metadata=metadata, spec=spec, binary=None))
 
         def record(x: int, y: int, z: int, stream: int, kernel: SimpleNamespace, *arguments: Any) -> None:
             if self.recording:
@@ -90,10 +92,10 @@ def instructions(kernel: SimpleNamespace) -> list[str]:
 
 
 def sampling_loop(code: list[str]) -> list[str]:
-    """The innermost loop that holds the matrix products, or else the gathers, or else the stores."""
+    """The innermost loop that holds the gathers, or else the stores."""
     jumps = [(int(m[1], 16) // 16, i) for i, line in enumerate(code) if (m := re.search(r"BRA.* 0x([0-9a-f]+)", line))]
     loops = [code[start : end + 1] for start, end in jumps if start < end]
-    work = next(kind for kind in (r"HG?MMA", r"^@.*LDG", r"STG") if any(re.search(kind, line) for line in code))
+    work = next(kind for kind in (r"^@.*LDG", r"STG") if any(re.search(kind, line) for line in code))
 
     def count(lines: list[str]) -> int:
         return sum(bool(re.search(work, line)) for line in lines)

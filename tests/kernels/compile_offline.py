@@ -1,16 +1,21 @@
 """Run by test_compile.py in a process without the interpreter: `python -m tests.kernels.compile_offline JOB TARGET`."""
 
 import sys
+import threading
 from dataclasses import replace
 
 import torch
+import triton
 
 from bench.counting import offline
 from tests.helpers import ALL, make, run
 from triton_deform import accuracy, tuning, workloads
+from triton_deform.kernels.compiling import compile_together
 from triton_deform.kernels.passes import build
 from triton_deform.kernels.signature import Signature
+from triton_deform.ops.triton_plan import TritonPlan
 from triton_deform.problem import FORWARD, TRAINING, Pass
+from triton_deform.tuning import trials
 
 
 def both_passes(problem, tensors, needs=ALL, deterministic=False):
@@ -60,18 +65,18 @@ def machine_code(driver):
         tensors = workloads.inputs(problem)
         driver.launches.clear()
         both_passes(problem, tensors, TRAINING)
-        (forward, _), (backward, _) = driver.launches
-        for kernel in (forward, backward):
-            code = offline.instructions(kernel)
-            assert kernel.metadata.shared == 0
+        kernels = {id(kernel): kernel for kernel, _ in driver.launches}.values()
+        forward, _, _, walk, _ = kernels
+        for kernel in kernels:
+            code, registers = offline.instructions(kernel), offline.resources(kernel)["REG"]
+            assert kernel.metadata.shared == 0 and not any("BAR" in line for line in code)
             assert not any("LDL" in line or "STL" in line for line in offline.sampling_loop(code))
-            assert not plain or offline.resources(kernel)["STACK"] == 0
-            assert not any("BAR" in line for line in code)
+            assert registers <= 80, f"fewer than 24 warps of {kernel.name} stay resident"
         gathers = [
             line for line in offline.sampling_loop(offline.instructions(forward)) if line[0] == "@" and "LDG" in line
         ]
         assert len(gathers) >= 16 and all("LDG.E.128" in line for line in gathers)
-        atomics = [line for line in offline.instructions(backward) if "RED" in line or "ATOM" in line]
+        atomics = [line for line in offline.instructions(walk) if "RED" in line or "ATOM" in line]
         assert atomics and all("REDG.E.ADD.F32x4" in line for line in atomics)
 
 
@@ -91,6 +96,31 @@ def changing_sizes(driver):
             assert len(driver.launches) == 1
             counts.append(len(driver.compiled))
         assert len(set(counts)) == 1, counts
+
+
+def with_jit_hooks(driver):
+    """Triton writes a kernel's constants as JSON for these hooks, which serving frameworks set."""
+    seen = []
+    triton.knobs.runtime.jit_cache_hook = lambda **details: None
+    triton.knobs.runtime.jit_post_compile_hook = lambda **details: seen.append(details["fn"].name)
+    both_passes(*small("Q=1,levels=1x1,M=1,D=1,P=1", True), deterministic=True)
+    assert len(seen) == len(driver.compiled) == 6
+
+
+def compiling_together(driver):
+    """It compiles every kernel that the passes then run, and launches none."""
+    problem, tensors = small("N=2,Z=1,Q=4,levels=2x2,M=1,D=4,P=1")
+    tensors = tensors._replace(value=unaligned(tensors.value))
+    trial_for = trials.trials(trials.Call.of(problem, Signature(problem, tensors), tensors), Pass(True, TRAINING))
+    batch, compiled = [trial_for(tuning.Config(algorithm="binned", block=block)) for block in (32, 64)], []
+    triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(threading.current_thread())
+    compile_together(batch, problem.device, 2)
+    assert not driver.launches and len(compiled) == 5 and threading.current_thread() not in compiled
+    for trial in batch:
+        trial()
+    with tuning.override(backward=tuning.Config(algorithm="binned")):
+        TritonPlan(problem, tensors, None).backward(tensors, torch.ones(problem.output_shape), TRAINING)
+    assert len(compiled) == 5
 
 
 if __name__ == "__main__":

@@ -10,11 +10,13 @@ import pytest
 @pytest.mark.parametrize(
     ("job", "target"),
     [
-        ("variants", "sm_80"),
+        ("variants", "sm_75"),
         ("variants", "sm_90"),
         ("variants", "gfx942"),
         ("machine_code", "sm_90"),
         ("changing_sizes", "sm_90"),
+        ("with_jit_hooks", "sm_80"),
+        ("compiling_together", "sm_90"),
     ],
 )
 def test_offline(job, target, pytestconfig):

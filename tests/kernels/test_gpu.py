@@ -44,6 +44,7 @@ def test_a_cold_call_never_waits_and_can_be_captured(name, tables, algorithm):
     tensors.value.normal_()
     graph.replay()
     assert_results(problem, tensors, grad_out, results)
+    run(problem, tensors, "auto", grad_out)  # The first call outside a capture reads and checks the table.
     torch.cuda.set_sync_debug_mode("error")
     try:
         run(problem, tensors, "auto", grad_out)

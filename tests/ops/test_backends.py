@@ -25,16 +25,24 @@ def test_without_triton(pytestconfig):
     code = """
         import sys
         sys.modules["triton"] = None
-        import pytest
+        import pytest, torch
         from tests.helpers import assert_right, variant
         from triton_deform.ops import plans
         assert_right(*variant("tsa", device="cpu"), "auto")
         with pytest.raises(RuntimeError, match="not installed"):
             assert_right(*variant("tsa"), "triton")
         with pytest.warns(UserWarning, match="slower PyTorch backend") as warnings:
-            print(plans._auto_has_triton(), plans._auto_has_triton(), len(warnings))
+            print(*[plans.uses_triton(torch.device("cuda"), "auto") for _ in range(2)], len(warnings))
     """
     assert python(code, pytestconfig).split() == ["False", "False", "1"]
+
+
+@pytest.mark.parametrize(("capability", "warned"), [((6, 1), 1), ((7, 0), 0)])
+def test_a_gpu_too_old_for_the_kernels_gets_pytorch_and_one_warning(capability, warned, monkeypatch, recwarn):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    plans._warn_of_fallback.cache_clear()
+    assert [plans.uses_triton(torch.device("cuda", 0), "auto") for _ in range(2)] == [not warned] * 2
+    assert sum("compute capability 7.0" in str(warning.message) for warning in recwarn) == warned
 
 
 def test_triton_on_a_cpu_needs_the_interpreter(pytestconfig):

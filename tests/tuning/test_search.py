@@ -1,6 +1,7 @@
 """The search's logic, with timers and clocks that the tests control."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -9,28 +10,38 @@ from triton.runtime.errors import OutOfResources
 from tests.helpers import make
 from triton_deform import workloads
 from triton_deform.problem import FORWARD, TRAINING, Pass
-from triton_deform.tuning import Config, candidates, search
+from triton_deform.tuning import Config, candidates, search, trials
 
 CONFIGS = [Config(queries=2**n) for n in range(5)]
 BACKWARD = Pass(True, TRAINING)
 
 
-def run_search(times, outcomes=None, seconds=0.0, budget=100):
-    now, current = [0.0], []
+@pytest.fixture(autouse=True)
+def _one_core(monkeypatch):
+    monkeypatch.setattr(search, "compile_threads", lambda: 1)
 
-    def trial_for(config):
-        now[0] += seconds
-        current.append(CONFIGS.index(config))
-        outcome = (outcomes or {}).get(current[-1], 1.0)
+
+def run_search(times, outcomes=None, seconds=0.0, budget=100):
+    """Each batch takes `seconds` to compile."""
+    now = [0.0]
+
+    def trial(index):
+        outcome = (outcomes or {}).get(index, 1.0)
         if isinstance(outcome, Exception):
             raise outcome
-        return lambda: (torch.full((3,), outcome), None)
+        return torch.full((3,), outcome), None
 
-    return search.search(trial_for, CONFIGS, lambda trial: times[current[-1]], budget, lambda: now[0])
+    def prepare(batch):
+        now[0] += seconds
+
+    def trial_for(config):
+        return partial(trial, CONFIGS.index(config))
+
+    return search.search(trial_for, CONFIGS, lambda trial: times[trial.args[0]], budget, prepare, clock=lambda: now[0])
 
 
 def test_the_fastest_wins_and_noise_does_not():
-    assert run_search([10, 12, 5, 4.99, 7]) == (CONFIGS[2], 5, 10, 5)
+    assert run_search([10, 12, 5, 4.99, 7]) == (CONFIGS[2], 5, 10, 5, ())
 
 
 def test_wrong_and_oversized_candidates_are_rejected(caplog):
@@ -44,26 +55,38 @@ def test_a_failure_is_raised():
         run_search([1] * 5, {2: RuntimeError("illegal address")})
 
 
-@pytest.mark.parametrize(("budget", "tried"), [(0, 2), (7, 3), (8, 4), (99, 5)])
-def test_no_candidate_begins_that_would_overrun(budget, tried):
-    assert run_search([5, 4, 3, 2, 1], seconds=2, budget=budget) == (CONFIGS[tried - 1], 6 - tried, 5, tried)
+@pytest.mark.parametrize(("cores", "budget", "tried"), [(1, 0, 2), (1, 5, 3), (1, 6, 4), (2, 5, 4), (8, 0, 5)])
+def test_no_batch_begins_that_would_overrun(cores, budget, tried, monkeypatch):
+    monkeypatch.setattr(search, "compile_threads", lambda: cores)
+    result = run_search([5, 4, 3, 2, 1], seconds=2, budget=budget)
+    assert result == (CONFIGS[tried - 1], 6 - tried, 5, tried, tuple(CONFIGS[tried:]))
 
 
 def test_real_trials_agree_and_leave_the_random_state_alone(caplog):
     problem, _ = make("levels=3x3,M=1,D=4,P=4")
     state, times = torch.get_rng_state(), iter([2.0, 1.0])
     configs = candidates.candidates(problem, BACKWARD)[:2]
-    result = search.search(search.trials(problem, BACKWARD, gpu_shapes=True), configs, lambda trial: next(times), 100)
+    result = search.search(trials.trials(trials.Call(problem), BACKWARD), configs, lambda trial: next(times), 100)
     assert result.config.algorithm == "binned" and not caplog.text
     assert torch.equal(state, torch.get_rng_state())
 
 
-def test_the_heuristic_is_direct_and_comes_first():
-    for workload in workloads.WORKLOADS.values():
-        problem = workload.problem()
-        first, second, *_ = candidates.candidates(problem, BACKWARD)
-        assert first == candidates.heuristic(problem, BACKWARD) and first.algorithm == "direct"
-        assert second.algorithm == "binned" or not workload.dense
+def test_a_digest_is_small_and_shows_one_wrong_row():
+    right = torch.randn(4099, 32)
+    swapped, rounded = right.clone(), right * (1 + 1e-6 * torch.randn_like(right))
+    swapped[[8, 9]] = right[[9, 8]]
+    expected = trials.digests(right)
+    assert expected[0].sums.numel() < right.numel() / 200
+    assert trials.agree(trials.digests(rounded), expected) and not trials.agree(trials.digests(swapped), expected)
+
+
+@pytest.mark.parametrize("workload", workloads.WORKLOADS.values(), ids=workloads.WORKLOADS)
+def test_dense_calls_are_binned_and_timed_against_direct_atomics_first(workload):
+    problem = workload.problem()
+    first, second, *_ = candidates.candidates(problem, BACKWARD)
+    assert first == candidates.heuristic(problem, BACKWARD)
+    assert first.algorithm == ("binned" if workload.dense or workload.name == "vit-adapter" else "direct")
+    assert second.algorithm == "direct" or not workload.dense
 
 
 def test_multi_scale_training_meets_few_keys():
@@ -84,7 +107,9 @@ def test_keys_are_a_stored_format():
     )
 
 
-@pytest.mark.parametrize("fields", [{"queries": 3}, {"warps": 64}, {"band": 0}, {"split": 2.0}, {"algorithm": "fast"}])
+@pytest.mark.parametrize(
+    "fields", [{"queries": 3}, {"warps": 64}, {"band": 0}, {"split": 2.0}, {"algorithm": "fast"}, {"registers": 8}]
+)
 def test_bad_configs(fields):
     with pytest.raises(ValueError, match=f"^{next(iter(fields))} must be"):
         Config(**fields)

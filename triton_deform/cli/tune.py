@@ -51,6 +51,10 @@ def run(arguments: argparse.Namespace) -> int:
         os.environ["TRITON_INTERPRET"] = "1"
         layers = [workloads.parse(REHEARSAL)]
         print("Rehearsal in Triton's interpreter: its times say nothing about a GPU, and nothing is stored.")
+    # These import Triton, which reads TRITON_INTERPRET when it is imported.
+    from triton_deform.tuning.jobs import describe_result
+    from triton_deform.tuning.trials import Call
+
     device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device("cpu")
     jobs = {}
     for layer, interface, dtype, name in product(layers, arguments.interfaces, arguments.dtypes, arguments.passes):
@@ -60,11 +64,11 @@ def run(arguments: argparse.Namespace) -> int:
     status = 0
     try:
         for name, problem, pass_ in tqdm(jobs.values(), "tuning", unit="search", disable=None):
-            result = selection.tune_pass(problem, pass_, arguments.budget, timer=None if gpu else _wall_timer)
+            result = selection.tune_pass(Call(problem), pass_, arguments.budget, timer=None if gpu else _wall_timer)
             if result is None:
                 status = 1
             else:
-                tqdm.write(f"{name} {selection.describe_result(problem, pass_, result)}")
+                tqdm.write(f"{name} {describe_result(problem, pass_, result)}")
     except KeyboardInterrupt:
         print("Interrupted. The finished searches are kept.")
         status = 130

@@ -1,5 +1,8 @@
 """Launching with little host time."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
@@ -8,9 +11,22 @@ import triton.language as tl
 
 from triton_deform.kernels.config import Config
 
+Listener = Callable[["Launch", tuple[Any, ...]], None]
+_listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
+
 
 def runs_on(device: torch.device) -> bool:
     return device.type == "cuda" or (device.type == "cpu" and triton.knobs.runtime.interpret)
+
+
+@contextmanager
+def deferred(listener: Listener) -> Iterator[None]:
+    """In this block and thread, a launch that has never run hands its arguments to `listener`, and does not run."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 class Constants(dict[str, Any]):
@@ -49,7 +65,10 @@ class Launch:
     def __call__(self, *arguments: Any) -> None:
         if self.run is not None:
             self.run(*arguments, self.constants)
-            return
-        compiled = self.kernel[self.grid](*arguments, self.constants, **self.options)
-        if compiled is not None:  # The interpreter compiles nothing.
-            self.run = compiled[self.grid]
+        elif (listener := _listener.get()) is not None:
+            listener(self, arguments)
+        elif (compiled := self.kernel[self.grid](*arguments, self.constants, **self.options)) is not None:
+            self.run = compiled[self.grid]  # The interpreter compiles nothing.
+
+    def compile(self, *arguments: Any) -> None:
+        self.kernel.warmup(*arguments, self.constants, grid=self.grid, **self.options)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from triton_deform.checks import check_levels, check_limits, describe, read_shapes
@@ -13,6 +14,7 @@ from triton_deform.cpu.plan import TorchPlan
 from triton_deform.problem import Gradients, Needs, Options, Problem, Tensors
 
 MAX_PLANS = 1024  # Multi-scale training meets new sizes for ever.
+OLDEST_GPU = (7, 0)  # The kernels' relaxed atomics need this compute capability.
 
 
 class Plan(Protocol):
@@ -88,20 +90,29 @@ def _make_plan(tensors: Tensors, options: Options) -> Plan:
     problem = with_shapes(problem, tensors, options, wait=False)
     if 0 in problem.output_shape:
         return EmptyPlan(problem)
-    if options.backend == "triton" or (options.backend == "auto" and tensors.value.is_cuda and _auto_has_triton()):
+    if uses_triton(problem.device, options.backend):
         if find_spec("triton") is None:
             raise RuntimeError("backend='triton' needs Triton, which is not installed. Install a GPU build of torch.")
         from triton_deform.ops.triton_plan import TritonPlan
 
-        return TritonPlan(problem, tensors)
+        return TritonPlan(problem, tensors, lambda tensors: with_shapes(problem, tensors, options))
     if any(table is not None and not table.is_cpu for table in tensors.level_tables):
         return _RereadingPlan(problem, options)
     return TorchPlan(problem)
 
 
-@functools.cache
-def _auto_has_triton() -> bool:
+def uses_triton(device: torch.device, backend: str) -> bool:
+    if backend != "auto" or device.type != "cuda":
+        return backend == "triton"
     if find_spec("triton") is None:
-        warnings.warn("Triton is not installed, so triton_deform uses its slower PyTorch backend.", stacklevel=2)
-        return False
+        return _warn_of_fallback("Triton is not installed")
+    if torch.cuda.get_device_capability(device) < OLDEST_GPU:
+        return _warn_of_fallback("The kernels need a GPU of compute capability {}.{} or later".format(*OLDEST_GPU))
     return True
+
+
+@functools.cache
+def _warn_of_fallback(cause: str) -> bool:
+    """Warns once for each cause, and returns False."""
+    warnings.warn(f"{cause}, so triton_deform uses its slower PyTorch backend.", stacklevel=2)
+    return False

@@ -27,6 +27,13 @@ class Bucket(NamedTuple):
         return cls(max(bucket for bucket in ROW_BUCKETS if bucket <= rows), dense)
 
 
+def nearest_buckets(problem: Problem) -> list[Bucket]:
+    """All buckets, beginning with the call's own."""
+    own = Bucket.of(problem)
+    buckets = [Bucket(rows, dense) for rows in ROW_BUCKETS for dense in (own.dense, not own.dense)]
+    return sorted(buckets, key=lambda bucket: abs(ROW_BUCKETS.index(bucket.rows) - ROW_BUCKETS.index(own.rows)))
+
+
 def key(problem: Problem, pass_: Pass, bucket: Bucket | None = None) -> str:
     """The name of a kind of call in a stored table."""
     bucket = bucket or Bucket.of(problem)

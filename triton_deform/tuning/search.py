@@ -1,25 +1,19 @@
-"""Timing configs on generated inputs."""
+"""Finding the fastest of some configs within a budget."""
 
-import functools
 import logging
+import os
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import torch
 import triton.testing
-from torch import Tensor
 
-from triton_deform import workloads
 from triton_deform.kernels.config import Config
-from triton_deform.kernels.passes import build
-from triton_deform.kernels.signature import Signature
-from triton_deform.problem import Pass, Problem
+from triton_deform.tuning.trials import Digest, Trial, agree, digests
 
-Trial = Callable[[], Any]
 Timer = Callable[[Trial], float]  # microseconds
 MARGIN = 0.98  # A config must beat the best so far by more than a timing's noise.
+MOST_THREADS = 8  # More would only wait for the GIL, which about a fifth of a compilation holds.
 
 _log = logging.getLogger("triton_deform")
 
@@ -29,61 +23,57 @@ class Result(NamedTuple):
     us: float
     heuristic_us: float
     tried: int
+    untried: tuple[Config, ...] = ()  # those that the budget had no room for
 
 
 def gpu_timer(trial: Trial) -> float:
     return 1000 * triton.testing.do_bench(trial, warmup=3, rep=20, return_mode="median")
 
 
-def trials(problem: Problem, pass_: Pass, gpu_shapes: bool = False) -> Callable[[Config], Trial]:
-    """The pass on seeded inputs of the call's shapes. It writes only to buffers of its own."""
-    tensors = workloads.inputs(problem)
-    if gpu_shapes:  # as the caller has them, which can cost the binned pass a wider sort key
-        tensors = tensors._replace(shapes=torch.tensor(problem.shapes, device=problem.device))
-        problem = replace(problem, shapes=None)
-    signature, arguments = Signature(problem, tensors), []
-    if pass_.backward:
-        generator = torch.Generator(problem.device).manual_seed(1)
-        arguments.append(tensors.value.new_empty(problem.output_shape).normal_(generator=generator))
-    return lambda config: functools.partial(build(signature, config, pass_), tensors, *arguments)
+def compile_threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, MOST_THREADS)
 
 
 def search(
     trial_for: Callable[[Config], Trial],
-    configs: Iterable[Config],
+    configs: Sequence[Config],
     timer: Timer,
     budget: float,
+    prepare: Callable[[list[Trial]], object] = lambda trials: None,
+    least: int = 2,
     clock: Callable[[], float] = time.monotonic,
 ) -> Result:
     """The fastest config whose result is that of the first, which is the heuristic.
 
-    A second config is always tried. After that, none is begun that would end past `budget` seconds.
+    Configs go in batches of one for each core, which `prepare` compiles together. The first batch has at least
+    `least`. After it, no batch is begun that would end past `budget` seconds if it took as long as the last.
     """
-    start, remaining = clock(), iter(configs)
-    first = next(remaining)
-    trial = trial_for(first)
-    expected, us = trial(), timer(trial)
-    best = Result(first, us, us, 1)
-    for config in remaining:
-        if best.tried > 1 and (clock() - start) * (1 + 1 / best.tried) > budget:
+    start, size = clock(), compile_threads()
+    waiting, batch_size = list(configs), max(size, least)
+    best, expected = Result(configs[0], 0, 0, 0), list[Digest]()
+    while waiting:
+        began, batch, waiting = clock(), waiting[:batch_size], waiting[batch_size:]
+        trials = [trial_for(config) for config in batch]
+        prepare(trials)
+        for config, trial in zip(batch, trials, strict=True):
+            best = best._replace(tried=best.tried + 1)
+            if best.tried == 1:
+                expected, us = digests(trial()), timer(trial)
+                best = best._replace(us=us, heuristic_us=us)
+            elif _is_right(config, trial, expected) and (us := timer(trial)) < MARGIN * best.us:
+                best = best._replace(config=config, us=us)
+        now, batch_size = clock(), size
+        if (now - start) + (now - began) > budget:
             break
-        best = best._replace(tried=best.tried + 1)
-        try:
-            trial = trial_for(config)
-            right = _agrees(trial(), expected)
-        except triton.runtime.errors.OutOfResources:
-            continue
-        if not right:
-            _log.warning("triton_deform rejects the config %s: its result is wrong. Please report this.", config)
-        elif (us := timer(trial)) < MARGIN * best.us:
-            best = best._replace(config=config, us=us)
-    return best
+    return best._replace(untried=tuple(waiting))
 
 
-def _agrees(result: Any, expected: Any) -> bool:
-    if not isinstance(expected, Tensor):
-        return expected is None or all(map(_agrees, result, expected))
-    # Configs differ in the order of their sums. A NaN fails the comparison.
-    tolerance = max(2 * torch.finfo(expected.dtype).eps, 1e-4)
-    result, expected = result.float(), expected.float()
-    return bool((result - expected).norm() <= tolerance * expected.norm())
+def _is_right(config: Config, trial: Trial, expected: list[Digest]) -> bool:
+    try:
+        right = agree(digests(trial()), expected)
+    except triton.runtime.errors.OutOfResources:
+        return False
+    if not right:
+        _log.warning("triton_deform rejects the config %s: its result is wrong. Please report this.", config)
+    return right

@@ -3,59 +3,90 @@
 import logging
 import os
 import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from tqdm import tqdm
 
-from triton_deform.checks import check_levels
 from triton_deform.kernels.config import Config
-from triton_deform.problem import Pass, Problem, Tensors
+from triton_deform.problem import Pass, Problem
 from triton_deform.tuning import candidates, store
 
 if TYPE_CHECKING:
     from triton_deform.tuning.search import Result, Timer
-
-FORWARD_SECONDS, BACKWARD_SECONDS = 5.0, 10.0  # for the search on first use
+    from triton_deform.tuning.trials import Call
 
 generation = 0  # Plans choose again when this changes.
 
 _log = logging.getLogger("triton_deform")
 _searching = threading.Lock()
-_chosen: dict[tuple[Path, str], Config] = {}
-_overrides: dict[bool, Config | None] = {False: None, True: None}  # by whether the pass is backward
+_chosen: dict[Path | str, dict[str, store.Entry]] = {}  # by table, or by GPU if it has none, and then by key
+_overrides: dict[object, tuple[Config | None, Config | None]] = {}  # forward and backward, for each open block
 _autotune: bool | None = None
-_recorded: dict[tuple[torch.device, str], tuple[Problem, Pass, bool]] | None = None
+_recorded: dict[tuple[torch.device, str], tuple["Call", Pass]] | None = None
 
 
-def choose(problem: Problem, tensors: Tensors, pass_: Pass, deterministic: bool) -> tuple[Config, bool]:
-    """The config for a pass, and whether later calls may keep it."""
-    if (forced := _overrides[pass_.backward]) is not None:
-        return forced, True
+def choose(problem: Problem, pass_: Pass, deterministic: bool, read_call: Callable[[], "Call"]) -> tuple[Config, bool]:
+    """The config for a pass, and whether later calls may keep it. `read_call` may wait for the GPU."""
+    for forced in reversed(list(_overrides.values())):
+        if (config := forced[pass_.backward]) is not None:
+            return config, True
     fallback, gpu = candidates.heuristic(problem, pass_, deterministic), gpu_name(problem.device)
     if deterministic or gpu is None:
         return fallback, True
-    key, table = candidates.key(problem, pass_), store.user_table(gpu)
-    capturing = is_capturing()
-    if _recorded is not None and not capturing and (readable := _with_shapes(problem, tensors)):
-        _recorded.setdefault((problem.device, key), (readable, pass_, problem.shapes is None))
+    key, capturing = candidates.key(problem, pass_), is_capturing()
+    if _recorded is not None and not capturing and (problem.device, key) not in _recorded:
+        _recorded[problem.device, key] = read_call(), pass_
     with _searching:
-        config = (
-            _chosen.get((table, key)) or store.read(table).get(key) or store.read(store.shipped_table(gpu)).get(key)
-        )
-        if config is None:
-            if not _searches_allowed():
-                return fallback, True
-            if capturing or (readable := _with_shapes(problem, tensors)) is None:
-                return fallback, False
-            config = _first_use(readable, pass_, problem.shapes is None) or fallback
-        _chosen[table, key] = config
-    return config, True
+        chosen = _chosen_for(gpu)
+        if key not in chosen:
+            entry = _serving(problem, pass_, _known(gpu))
+            if entry is None or entry.untried:
+                if capturing or not _searches_allowed():
+                    return fallback if entry is None else entry.config, not (capturing and _searches_allowed())
+                entry = store.Entry(_search(read_call(), pass_, gpu, entry) or (entry.config if entry else fallback))
+            chosen[key] = entry
+        return chosen[key].config, True
+
+
+def _chosen_for(gpu: str) -> dict[str, store.Entry]:
+    return _chosen.setdefault(store.user_table(gpu) or gpu, {})
+
+
+def _known(gpu: str) -> dict[str, store.Entry]:
+    return store.read(store.shipped_table(gpu)) | store.read(store.user_table(gpu)) | _chosen_for(gpu)
+
+
+def _serving(problem: Problem, pass_: Pass, known: dict[str, store.Entry]) -> store.Entry | None:
+    """The call's own entry, or else the nearest of a bucket that has the same candidates."""
+    own = candidates.candidates(problem, pass_)
+    for bucket in candidates.nearest_buckets(problem):
+        entry = known.get(candidates.key(problem, pass_, bucket))
+        if entry is not None and candidates.candidates(problem, pass_, bucket=bucket) == own:
+            return entry
+    return None
+
+
+def _search(call: "Call", pass_: Pass, gpu: str, unfinished: store.Entry | None) -> Config | None:
+    """Search on first use, unless another process does so first. Nothing that goes wrong here stops the call."""
+    problem = call.problem
+    try:
+        from triton_deform.tuning import jobs
+
+        with store.turn_to_search(store.user_table(gpu)):
+            known = _known(gpu)
+            if (entry := _serving(problem, pass_, known)) is not None and entry != unfinished:
+                return entry.config
+            keys = (candidates.key(problem, pass_, bucket) for bucket in candidates.nearest_buckets(problem))
+            neighbour = next((store.Entry(known[key].config) for key in keys if key in known), None)
+            return jobs.first_use(call, pass_, gpu, unfinished or neighbour)
+    except Exception as error:  # If the kernels themselves are at fault, the call will raise that next.
+        key = candidates.key(problem, pass_)
+        _log.warning("triton_deform could not tune [%s], and goes on untuned: %s: %s", key, type(error).__name__, error)
+        return None
 
 
 def gpu_name(device: torch.device) -> str | None:
@@ -74,69 +105,6 @@ def _searches_allowed() -> bool:
     return os.environ.get("TRITON_DEFORM_AUTOTUNE", "").strip().lower() not in ("0", "false", "off", "no")
 
 
-def _with_shapes(problem: Problem, tensors: Tensors) -> Problem | None:
-    """A search may wait for the GPU. It cannot use shapes that do not describe the value."""
-    if tensors.shapes is None or problem.shapes is not None:
-        return problem
-    shapes = tuple((height, width) for height, width in tensors.shapes.tolist())
-    try:
-        check_levels(shapes, None, problem.pixels)
-    except ValueError:
-        return None
-    return replace(problem, shapes=shapes)
-
-
-def _first_use(problem: Problem, pass_: Pass, gpu_shapes: bool) -> Config | None:
-    budget = BACKWARD_SECONDS if pass_.backward else FORWARD_SECONDS
-    # A new thread has none of the caller's modes: vmap, for one, forbids random numbers.
-    with ThreadPoolExecutor(1) as thread:
-        result = thread.submit(tune_pass, problem, pass_, budget, wide=False, gpu_shapes=gpu_shapes).result()
-    if result is not None:
-        _log.warning("triton_deform tuned %s", describe_result(problem, pass_, result))
-    return result and result.config
-
-
-def describe_result(problem: Problem, pass_: Pass, result: "Result") -> str:
-    gain = f"{result.heuristic_us / result.us:.2f}× the heuristic"
-    return f"[{candidates.key(problem, pass_)}]: {result.us:.1f} µs, {gain}, best of {result.tried} ({result.config})"
-
-
-def tune_pass(
-    problem: Problem,
-    pass_: Pass,
-    budget: float,
-    wide: bool = True,
-    timer: "Timer | None" = None,
-    gpu_shapes: bool = False,
-) -> "Result | None":
-    """Search one pass and, on a GPU, store the result. Returns None if memory ran out."""
-    from triton_deform.tuning import search
-
-    key, gpu = candidates.key(problem, pass_), gpu_name(problem.device)
-    configs = candidates.candidates(problem, pass_, wide)
-    if gpu is not None and (stored := store.read(store.user_table(gpu)).get(key)) is not None:
-        configs = list(dict.fromkeys([configs[0], stored, *configs]))  # A short search must not lose a long one's find.
-    try:
-        with (
-            torch.cuda.device(problem.device.index if problem.device.type == "cuda" else -1),
-            tqdm(
-                configs, "backward" if pass_.backward else "forward", leave=False, disable=None if wide else True
-            ) as progress,
-        ):
-            trials = search.trials(problem, pass_, gpu_shapes)
-            result = search.search(trials, progress, timer or search.gpu_timer, budget)
-    except torch.OutOfMemoryError:
-        _log.warning("triton_deform has too little memory to tune [%s], and uses its heuristic.", key)
-        return None
-    if gpu is not None:
-        table = store.user_table(gpu)
-        store.write(table, gpu, key, result.config, us=round(result.us, 2), heuristic_us=round(result.heuristic_us, 2))
-        _chosen[table, key] = result.config
-        if wide:
-            _invalidate()
-    return result
-
-
 def _invalidate() -> None:
     global generation
     generation += 1
@@ -151,18 +119,30 @@ def set_autotune(enabled: bool | None) -> None:
 
 @contextmanager
 def override(forward: Config | None = None, backward: Config | None = None) -> Iterator[None]:
-    """Use these configs for every pass that runs inside the block."""
+    """Use these configs for every pass that runs inside the block. Of several open blocks, the latest wins."""
     for name, config in (("forward", forward), ("backward", backward)):
         if config is not None and not isinstance(config, Config):
             raise TypeError(f"{name} must be a triton_deform.tuning.Config, got {config!r}")
-    before = dict(_overrides)
-    _overrides.update({False: forward or before[False], True: backward or before[True]})
+    block = object()
+    _overrides[block] = forward, backward
     _invalidate()
     try:
         yield
     finally:
-        _overrides.update(before)
+        del _overrides[block]
         _invalidate()
+
+
+def tune_pass(call: "Call", pass_: Pass, budget: float, timer: "Timer | None" = None) -> "Result | None":
+    """Search one pass widely and, on a GPU, store and use the result. Returns None if memory ran out."""
+    from triton_deform.tuning import jobs
+
+    gpu = gpu_name(call.problem.device)
+    result = jobs.wide(call, pass_, gpu, budget, timer)
+    if gpu is not None and result is not None:
+        _chosen_for(gpu)[candidates.key(call.problem, pass_)] = store.Entry(result.config)
+        _invalidate()
+    return result
 
 
 @contextmanager
@@ -186,7 +166,10 @@ def tune(budget: float = 60.0) -> Iterator[dict[str, "Result"]]:
         _log.warning(
             "triton_deform has nothing to tune: no call ran on a GPU, without an override or deterministic mode."
         )
-    for (_, key), (problem, pass_, gpu_shapes) in calls.items():
-        if (result := tune_pass(problem, pass_, budget, gpu_shapes=gpu_shapes)) is not None:
+        return
+    from triton_deform.tuning.jobs import describe_result
+
+    for (_, key), (call, pass_) in calls.items():
+        if (result := tune_pass(call, pass_, budget)) is not None:
             results[key] = result
-            tqdm.write(describe_result(problem, pass_, result))
+            tqdm.write(describe_result(call.problem, pass_, result))
