@@ -77,7 +77,7 @@ def _wish(problem: Problem, pass_: Pass, bucket: Bucket, algorithm: str) -> Conf
         return replace(wish, chunks=1 if half else 2, points=1, registers=80)
     if half or problem.operator == SCA:
         return replace(wish, chunks=2, points=2, registers=80)
-    return replace(wish, chunks=2) if pass_.backward else replace(wish, chunks=2, warps=16, registers=64)
+    return replace(wish, chunks=2, warps=16, points=2 if pass_.backward and problem.samples > 4 else 4, registers=64)
 
 
 def _algorithms(problem: Problem, pass_: Pass, bucket: Bucket, wide: bool = False) -> list[str]:
