@@ -46,9 +46,12 @@ class Spec(NamedTuple):
     """Nothing here changes with B, Q, H or W, so multi-scale training does not recompile."""
 
     # The variant
-    referenced: bool  # whether locations are references plus offsets
+    referenced: bool  # whether locations start from references
+    shared: bool  # whether the references are the locations. Each point then has its own cameras, and counts as a frame
+    windowed: bool  # whether locations start from a window's taps
+    window: tuple[int, ...]  # the numbers of a `Window`
     softmax: bool
-    cameras: bool
+    cameras: bool  # whether views are taken in turns, and only where they see the query or the point
     box: bool
     discrete: bool
     offset_scale: float
@@ -67,7 +70,9 @@ class Spec(NamedTuple):
     first_samples: tuple[int, ...]  # of each level
     anchors: int  # references of one query and view
     pixel_stride: int  # or 0 if it is unusual, and may change with B
-    value_unit: int  # The other strides are multiples of their tensor's unit, which proves their alignment.
+    offset_head_stride: int
+    logit_head_stride: int
+    value_unit: int  # A tensor's address and strides are multiples of its unit, which proves their alignment.
     reference_unit: int
     offset_unit: int
     logit_unit: int

@@ -16,7 +16,7 @@ from triton_deform.kernels.bilinear import (
     value_maps,
 )
 from triton_deform.kernels.levels import Level, Levels, read_levels
-from triton_deform.kernels.locations import Group, find_points, load_group, locate
+from triton_deform.kernels.locations import Group, find_points, find_samples, load_group, shared_weight_index
 from triton_deform.kernels.point_gradients import (
     add_reference_gradient,
     close_softmax,
@@ -35,9 +35,10 @@ from triton_deform.kernels.threads import (
     lane_index,
     load_row,
     output_row,
+    sum_lanes,
     sweep_of,
 )
-from triton_deform.kernels.views import Cameras, find_cameras, flagged_cameras, next_view
+from triton_deform.kernels.views import Cameras, find_cameras, flagged_cameras, frame_cameras, next_view
 
 
 class Targets(NamedTuple):
@@ -46,7 +47,7 @@ class Targets(NamedTuple):
     value: Any  # zeroed sums, which get four rows of atomics for each sample
     references: Any  # zeroed sums with a head axis, so that each belongs to one thread
     offsets: Any
-    logits: Any
+    logits: Any  # zeroed for shared locations, whose unseen cameras get no store
 
 
 @triton.jit
@@ -65,7 +66,8 @@ def backward_kernel(
     grad_out += output_row(owner, sizes, spec) * spec.channels
     grad = Row(grad_out, load_row(grad_out, 0, owner.live, spec))
     for frame in range(spec.frames):
-        _frame_gradients(inputs, grad, grads, owner, cameras, frame, levels, sizes, spec)
+        seeing = frame_cameras(cameras, inputs, owner, frame, sizes, spec)
+        _frame_gradients(inputs, grad, grads, owner, seeing, frame, levels, sizes, spec)
 
 
 @triton.jit
@@ -98,7 +100,7 @@ def _frame_gradients(
         # Sum them over the team's lanes, and store them. A softmax's gradient must wait for all the weights'.
         if grads.offsets is not None:
             store_run(grads.offsets + (first_sample + group.first) * 2, team_totals(by_offset, cameras, spec), stores)
-        if grads.logits is not None:
+        if grads.logits is not None and not spec.shared:
             by_weight = team_totals(by_weight, cameras, spec)
             if spec.softmax:
                 kept, weighted = keep_for_softmax(kept, weighted, by_weight, group.weights, step, spec)
@@ -120,26 +122,32 @@ def _view_gradients(
     sizes: Sizes,
     spec: tl.constexpr,
 ) -> tl.tuple:
-    """Add a group's part in one view to the gradients of the value and the references.
+    """Add a group's part in one view to the gradients of the value, the references and the view's own weights.
 
     Returns its gradients by its offsets and by its weights, each over the thread's own channels.
     """
-    maps, locations = value_maps(inputs, owner, view, sizes, spec), locate(inputs, owner, view, group, sizes, spec)
+    maps = value_maps(inputs, owner, view, sizes, spec)
+    samples = find_samples(inputs, owner, view, level, group, sizes, spec)
     plane = owner.batch * spec.views + view
     by_pixel, by_offset, by_weight = (), (), ()
     for point in tl.static_range(spec.group):
-        corners, weight = find_corners(locations.x[point], locations.y[point], level, spec), group.weights[point]
+        corners, weight = find_corners(samples.x[point], samples.y[point], level, spec), samples.weights[point]
         by_x, by_y, sampled = sample_gradient(maps, corners, weight, grad, spec)
         if grads.value is not None:
             grad_maps = dense_maps(grads.value, plane, owner.head, sizes, spec)
             _scatter(grad_maps, corners, weight, grad, owner.live, spec)
         by_pixel, by_weight = by_pixel + (by_x, by_y), by_weight + (sampled,)
         by_offset = by_offset + (
-            by_x * finite_or_zero(locations.x_slope[point], spec),
-            by_y * finite_or_zero(locations.y_slope[point], spec),
+            by_x * finite_or_zero(samples.x_slope[point], spec),
+            by_y * finite_or_zero(samples.y_slope[point], spec),
         )
     if grads.references is not None:
         add_reference_gradient(grads.references, by_pixel, owner, plane, level, group, sizes, spec)
+    if grads.logits is not None and spec.shared:
+        first = (owner.batch * sizes.queries + owner.query) * (spec.frames * spec.views * spec.levels * spec.heads)
+        stores = owner.live & (lane_index(spec) == 0) & (level.height > 0)
+        own = grads.logits + first + shared_weight_index(group, view, spec) + owner.head
+        store_run(own, (sum_lanes(by_weight[0], spec),), stores)
     return by_offset, by_weight
 
 

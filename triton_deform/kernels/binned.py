@@ -12,7 +12,7 @@ from triton_deform.kernels.cell_walk import Carries, Sorted, walk_kernel
 from triton_deform.kernels.config import Config, power_of_two
 from triton_deform.kernels.launch import Launch
 from triton_deform.kernels.signature import Signature
-from triton_deform.problem import SCA, Needs, Problem, Tensors
+from triton_deform.problem import Needs, Problem, Tensors
 
 CAMERAS_BINNED = 1.25  # for each query, on average. Any more go to direct atomics, except in deterministic mode.
 SMALLEST_PART = 2**19  # samples. A smaller part would leave much of a GPU idle.
@@ -35,7 +35,7 @@ def _cells(problem: Problem) -> int:
 
 def _packs_cameras(problem: Problem, deterministic: bool) -> bool:
     """Whether only visible (camera, query) pairs get room. The host cannot know their number without waiting."""
-    return problem.operator == SCA and not deterministic and problem.views > CAMERAS_BINNED
+    return problem.traits.views == "cameras" and not deterministic and problem.views > CAMERAS_BINNED
 
 
 def _slots(problem: Problem, planes: int, deterministic: bool) -> int:
@@ -63,6 +63,8 @@ def _part_size(problem: Problem, needs: Needs, deterministic: bool) -> tuple[int
 
     values = planes * problem.pixels * problem.heads * problem.channels
     points = problem.batch * problem.frames * problem.queries * problem.heads * problem.samples
+    if problem.traits.locations == "shared":
+        points, offset_size = points * problem.views, 0
     later = points * (2 * offset_size * needs.offsets + logit_size * needs.logits) + values * value_size * (
         value_size < real
     )

@@ -10,11 +10,11 @@ import triton.language as tl
 
 from triton_deform.kernels.arguments import Inputs, Sizes, unpack
 from triton_deform.kernels.bilinear import clamp_coordinate, split_coordinate, within
-from triton_deform.kernels.levels import Levels, pick, read_levels
-from triton_deform.kernels.locations import Group, Locations, find_points, load_group, locate
+from triton_deform.kernels.levels import Level, Levels, pick, read_levels
+from triton_deform.kernels.locations import Samples, find_points, find_samples, load_group
 from triton_deform.kernels.registers import load_run, store_run
 from triton_deform.kernels.threads import Owner, query_at
-from triton_deform.kernels.views import find_cameras
+from triton_deform.kernels.views import find_cameras, in_image
 
 LAST_KEY = tl.constexpr(2**31 - 1)  # of a sample that touches no pixel
 STRIP = tl.constexpr(16)  # cells across one strip of a map
@@ -43,8 +43,8 @@ class Scratch(NamedTuple):
     slots: Any  # for each (plane, query), how many are visible up to it. Unseen ones then take no room
 
 
-class _Samples(NamedTuple):
-    """Each field has one entry for each point of a group."""
+class _Placed(NamedTuple):
+    """A group's samples with their cells. Each field has one entry for each point."""
 
     x: tl.tuple
     y: tl.tuple
@@ -76,7 +76,7 @@ def sort_kernel(inputs: Inputs, packed_sizes: Sizes, packed_part: Part, scratch:
     batch, view = (plane // spec.views).to(tl.int64), (plane % spec.views).to(tl.int64)
     owner = Owner(batch, query_at(index, levels, sizes, spec), part.first_head + head, index < sizes.queries)
     slot, live = (plane - part.first_plane) * sizes.queries + owner.query.to(tl.int32), owner.live
-    if spec.cameras:
+    if inputs.visible is not None:
         flags = inputs.visible + batch * sizes.visible_batch_stride + view * sizes.visible_view_stride
         live &= tl.load(flags + owner.query * sizes.visible_query_stride) != 0
         if scratch.slots is not None:
@@ -84,37 +84,40 @@ def sort_kernel(inputs: Inputs, packed_sizes: Sizes, packed_part: Part, scratch:
             live &= slot < part.slots
             if tl.max(live.to(tl.int32)) == 0:
                 return
-    share = find_cameras(inputs, owner, sizes, spec).share
-    points = find_points(inputs, owner, (view % spec.frames).to(tl.int32), share, sizes, spec)
-    query = owner.query.to(tl.int32)
+    share, query = find_cameras(inputs, owner, sizes, spec).share, owner.query.to(tl.int32)
 
-    for first in range(0, spec.samples, spec.group):
-        group = load_group(points, first, levels, spec)
-        first_cell = pyramid * part.cells + pick(group.level.number, first_cells(levels, spec), spec)
-        locations = locate(inputs, owner, view, group, sizes, spec)
-        samples = _find_cells(locations, group, first_cell, live, scratch.keys is None, spec)
-        first_sample = ((head * spec.steps + first // spec.group) * part.slots + slot) * spec.group
-        if scratch.counts is not None:
-            _count(scratch, samples, first_sample, live if scratch.keys is None else owner.live, spec)
-        if scratch.records is not None:
-            _place(scratch, samples, first_sample, query, live, spec)
+    # A view has the points of one frame, or every shared location.
+    VIEW_FRAMES: tl.constexpr = spec.frames if spec.shared else 1
+    for nth in range(VIEW_FRAMES):
+        points = find_points(inputs, owner, nth if spec.shared else view % spec.frames, share, sizes, spec)
+        seen = in_image(inputs, owner, view, nth, sizes, spec) & live if spec.shared else live
+        for step in range(spec.steps):
+            group = load_group(points, step * spec.group, levels, spec)
+            samples = find_samples(inputs, owner, view, group.level, group, sizes, spec)
+            first_cell = pyramid * part.cells + pick(group.level.number, first_cells(levels, spec), spec)
+            placed = _find_cells(samples, group.level, first_cell, seen, scratch.keys is None, spec)
+            first_sample = (((head * VIEW_FRAMES + nth) * spec.steps + step) * part.slots + slot) * spec.group
+            if scratch.counts is not None:
+                _count(scratch, placed, first_sample, seen if scratch.keys is None else owner.live, spec)
+            if scratch.records is not None:
+                _place(scratch, placed, first_sample, query, seen, spec)
 
 
 @triton.jit
 def _find_cells(
-    locations: Locations,
-    group: Group,
+    samples: Samples,
+    level: Level,
     first_cell: tl.tensor,
     live: tl.tensor,
     IN_STRIPS: tl.constexpr,
     spec: tl.constexpr,
-) -> _Samples:
+) -> _Placed:
     """Cells are numbered line by line. Within narrow strips, a query's samples lie closer together once sorted."""
-    columns, lines = group.level.width + 1, group.level.height + 1
+    columns, lines = level.width + 1, level.height + 1
     xs, ys, cells, counted = (), (), (), ()
     for point in tl.static_range(spec.group):
-        x = clamp_coordinate(locations.x[point], group.level.width, spec)
-        y = clamp_coordinate(locations.y[point], group.level.height, spec)
+        x = clamp_coordinate(samples.x[point], level.width, spec)
+        y = clamp_coordinate(samples.y[point], level.height, spec)
         column, line = split_coordinate(x)[0] + 1, split_coordinate(y)[0] + 1
         if IN_STRIPS:
             left = column & -STRIP
@@ -123,11 +126,11 @@ def _find_cells(
             cell = line * columns + column
         xs, ys, cells = xs + (x,), ys + (y,), cells + (first_cell + cell,)
         counted = counted + (live & within(column, columns) & within(line, lines),)
-    return _Samples(xs, ys, group.weights, cells, counted)
+    return _Placed(xs, ys, samples.weights, cells, counted)
 
 
 @triton.jit
-def _count(scratch: Scratch, samples: _Samples, first_sample: tl.tensor, stores: tl.tensor, spec: tl.constexpr) -> None:
+def _count(scratch: Scratch, samples: _Placed, first_sample: tl.tensor, stores: tl.tensor, spec: tl.constexpr) -> None:
     """Count each sample in its cell, and store its rank or its key."""
     run = ()
     for point in tl.static_range(spec.group):
@@ -139,13 +142,13 @@ def _count(scratch: Scratch, samples: _Samples, first_sample: tl.tensor, stores:
 
 @triton.jit
 def _place(
-    scratch: Scratch, samples: _Samples, first_sample: tl.tensor, query: tl.tensor, live: tl.tensor, spec: tl.constexpr
+    scratch: Scratch, samples: _Placed, first_sample: tl.tensor, query: tl.tensor, live: tl.tensor, spec: tl.constexpr
 ) -> None:
     """Write each sample's record. All places are loaded first, since no load may pass a store."""
     BITS: tl.constexpr = scratch.records.dtype.element_ty
     places = ()
     if scratch.keys is None:
-        ranks = load_run(scratch.ranks + first_sample, spec.group, live)
+        ranks = load_run(scratch.ranks + first_sample, spec.group, spec.group, live)
     for point in tl.static_range(spec.group):
         if scratch.keys is None:
             places = places + (tl.load(scratch.bounds + samples.cells[point], samples.counted[point]) + ranks[point],)

@@ -99,7 +99,7 @@ def _load_record(samples: Sorted, position: tl.tensor, stop: tl.tensor) -> tl.tu
     at, exists = position.to(tl.int64), position < stop
     if samples.order is not None:
         at = tl.load(samples.order + at, exists)
-    return load_run(samples.records + at * 4, 4, exists)
+    return load_run(samples.records + at * 4, 4, 4, exists)
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, fields, replace
 
-from triton_deform.problem import MAX_SIDE, SCA, Problem
+from triton_deform.problem import MAX_SIDE, Problem
 
 ALGORITHMS = ("direct", "binned")
 _LARGEST = {"queries": 1024, "heads": 16, "warps": 16, "chunks": 4, "split": 8, "band": 64, "block": 256, "points": 4}
@@ -55,9 +55,14 @@ def row_pieces(problem: Problem, vector: int) -> int:
     return min(32, power_of_two(problem.channels // vector))
 
 
+def frame_points(problem: Problem) -> tuple[int, ...]:
+    """Each level's points in one round of a kernel's outer loop. That loop takes shared locations one at a time."""
+    return (1,) * len(problem.points) if problem.traits.locations == "shared" else problem.points
+
+
 def group_size(problem: Problem) -> int:
-    """Points that are loaded together. They lie on one level."""
-    return math.gcd(4, *problem.points)
+    """The most points that can be loaded together. They lie on one level."""
+    return math.gcd(4, *frame_points(problem))
 
 
 def query_grid(problem: Problem) -> tuple[int, ...] | None:
@@ -65,7 +70,9 @@ def query_grid(problem: Problem) -> tuple[int, ...] | None:
     side = math.isqrt(problem.queries)
     if problem.grid:
         return problem.grid if problem.grid[1] <= MAX_SIDE else None
-    if problem.operator == SCA:
+    if problem.traits.locations == "shared":
+        return None
+    if problem.traits.views == "cameras":
         return (side, side) if side * side == problem.queries else None
     return () if problem.queries == problem.pixels else None
 
@@ -79,7 +86,7 @@ def lowered(config: Config, problem: Problem, backward: bool, vector: int, repea
     """The nearest config that a call can use, with no more queries than fill its warps `repeats` times."""
     pieces = row_pieces(problem, vector)
     chunks, heads = min(config.chunks, pieces), math.gcd(config.heads, problem.heads)
-    split = 1 if backward else math.gcd(config.split, problem.samples)
+    split = 1 if backward else math.gcd(config.split, sum(frame_points(problem)))
     queries = max(1, min(config.queries, repeats * 32 * config.warps * chunks // (pieces * heads * split)))
     band = 1 if query_grid(problem) is None else min(config.band, queries)
     return replace(config, queries=queries, heads=heads, chunks=chunks, split=split, band=band)

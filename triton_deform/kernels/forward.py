@@ -6,10 +6,10 @@ import triton.language as tl
 from triton_deform.kernels.arguments import Inputs, Sizes, unpack
 from triton_deform.kernels.bilinear import Corners, Maps, corner_factors, find_corners, gather, value_maps
 from triton_deform.kernels.levels import read_levels
-from triton_deform.kernels.locations import find_points, load_group, locate
+from triton_deform.kernels.locations import find_points, find_samples, load_group
 from triton_deform.kernels.registers import narrow, repeated
 from triton_deform.kernels.threads import chunk_channels, find_owner, in_row, output_row, split_index, sum_split
-from triton_deform.kernels.views import find_cameras, if_seen, next_view
+from triton_deform.kernels.views import find_cameras, frame_cameras, if_seen, next_view
 
 
 @triton.jit
@@ -34,16 +34,17 @@ def forward_kernel(inputs: Inputs, packed_sizes: Sizes, out: tl.tensor, spec: tl
     totals = repeated(tl.zeros((spec.threads, spec.vector), spec.real), spec.chunks)
     for frame in range(spec.frames):
         points = find_points(inputs, owner, frame, cameras.share, sizes, spec)
+        seeing = frame_cameras(cameras, inputs, owner, frame, sizes, spec)
         for step in tl.range(spec.steps, loop_unroll_factor=spec.unroll):
-            group, pending = load_group(points, (step * spec.split + team) * spec.group, levels, spec), cameras.seen
+            group, pending = load_group(points, (step * spec.split + team) * spec.group, levels, spec), seeing.seen
             for turn in range(spec.turns):
-                if turn < cameras.turns:
+                if turn < seeing.turns:
                     view, level, pending = next_view(pending, frame, group.level, spec)
                     maps = value_maps(inputs, owner, view, sizes, spec)
-                    locations = locate(inputs, owner, view, group, sizes, spec)
+                    samples = find_samples(inputs, owner, view, level, group, sizes, spec)
                     for point in tl.static_range(spec.group):
-                        corners = find_corners(locations.x[point], locations.y[point], level, spec)
-                        totals = _add_sample(totals, maps, corners, group.weights[point], spec)
+                        corners = find_corners(samples.x[point], samples.y[point], level, spec)
+                        totals = _add_sample(totals, maps, corners, samples.weights[point], spec)
 
     # Store the sums, or NaN if the level table is wrong.
     for chunk in tl.static_range(spec.chunks):

@@ -49,8 +49,6 @@ class Backward:
         self.launch = launch(config, self.direct)
         if self.binned is not None and self.binned.overflows:
             self.launch_overflow = launch(_OVERFLOW, True)
-        anchors = self.launch.constants["anchors"]
-        self.references_shape = (problem.batch, problem.views, problem.queries, problem.heads, anchors)
 
     def __call__(self, tensors: Tensors, grad_out: Tensor) -> Gradients:
         value, references, offsets, logits = tensors.differentiable
@@ -67,14 +65,28 @@ class Backward:
                 self.launch_overflow(*arguments, grad_out, Targets(grad_value, None, None, None), overflow)
             grad_value = grad_value.to(value.dtype)
 
-        grad_references = None
-        if references is not None and needs.references:
-            grad_references = references.new_zeros((*self.references_shape, references.shape[-1]), dtype=real)
-        grad_offsets = offsets.new_empty(offsets.shape) if needs.offsets else None
-        grad_logits = logits.new_empty(logits.shape) if needs.logits else None
-        if self.direct or needs.points:
-            grads = Targets(grad_value if self.direct else None, grad_references, grad_offsets, grad_logits)
-            self.launch(*arguments, grad_out, grads, None)
-        if references is not None and grad_references is not None:
-            grad_references = reference_gradient(references, grad_references.sum(3))
-        return None if grad_value is None else grad_value.to(value.dtype), grad_references, grad_offsets, grad_logits
+        if self.problem.traits.locations == "shared":  # The kernel takes the locations as its references.
+            grad_locations = self._reference_sums(offsets) if needs.offsets else None
+            grad_logits = logits.new_zeros(logits.shape) if needs.logits else None
+            self._launch(arguments, grad_out, Targets(grad_value, grad_locations, None, grad_logits))
+            if grad_locations is not None:
+                grad_locations = grad_locations.sum(3).permute(0, 2, 3, 1, 4).to(offsets.dtype).contiguous()
+            grads = None, grad_locations, grad_logits
+        else:
+            grad_references = self._reference_sums(references) if references is not None and needs.references else None
+            grad_offsets = offsets.new_empty(offsets.shape) if needs.offsets else None
+            grad_logits = logits.new_empty(logits.shape) if needs.logits else None
+            self._launch(arguments, grad_out, Targets(grad_value, grad_references, grad_offsets, grad_logits))
+            if references is not None and grad_references is not None:
+                grad_references = reference_gradient(references, grad_references.sum(3))
+            grads = grad_references, grad_offsets, grad_logits
+        return None if grad_value is None else grad_value.to(value.dtype), *grads
+
+    def _reference_sums(self, references: Tensor) -> Tensor:
+        problem = self.problem
+        shape = (problem.batch, problem.views, problem.queries, problem.heads, problem.reference_count)
+        return references.new_zeros((*shape, references.shape[-1]), dtype=problem.compute_dtype)
+
+    def _launch(self, arguments: tuple[Any, ...], grad_out: Tensor, grads: Targets) -> None:
+        if self.direct or self.needs.points:
+            self.launch(*arguments, grad_out, grads if self.direct else grads._replace(value=None), None)

@@ -27,10 +27,14 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def load_run(pointers: tl.tensor, COUNT: tl.constexpr, mask: tl.tensor = None) -> tl.tuple:
-    """COUNT consecutive scalars for each thread, in loads of up to 16 bytes. Masked threads get any values."""
+def load_run(pointers: tl.tensor, COUNT: tl.constexpr, UNIT: tl.constexpr, mask: tl.tensor) -> tl.tuple:
+    """COUNT consecutive scalars for each thread, from an address that is a multiple of UNIT of them.
+
+    A load takes up to 16 bytes. The mask may be None, and masked threads get any values.
+    """
     WIDEST: tl.constexpr = 128 // pointers.dtype.element_ty.primitive_bitwidth
-    WIDTH: tl.constexpr = COUNT if COUNT < WIDEST else WIDEST
+    ALIGNED: tl.constexpr = COUNT if COUNT < UNIT else UNIT
+    WIDTH: tl.constexpr = ALIGNED if ALIGNED < WIDEST else WIDEST
     if mask is not None:
         mask = mask[:, None]
     run = ()
@@ -40,9 +44,9 @@ def load_run(pointers: tl.tensor, COUNT: tl.constexpr, mask: tl.tensor = None) -
 
 
 @triton.jit
-def load_reals(pointers: tl.tensor, COUNT: tl.constexpr, spec: tl.constexpr) -> tl.tuple:
+def load_reals(pointers: tl.tensor, COUNT: tl.constexpr, UNIT: tl.constexpr, spec: tl.constexpr) -> tl.tuple:
     """`load_run`, in the type of the sums."""
-    run, reals = load_run(pointers, COUNT), ()
+    run, reals = load_run(pointers, COUNT, UNIT, None), ()
     for index in tl.static_range(COUNT):
         reals = reals + (widen(run[index], spec),)
     return reals

@@ -7,21 +7,39 @@ import torch
 from torch import Tensor
 
 from triton_deform.kernels.arguments import Inputs, Sizes, Spec, pack
-from triton_deform.kernels.config import Config, group_size, line_heads, lowered, query_grid, row_pieces, vector_width
-from triton_deform.problem import PLAIN, SCA, Problem, Tensors
+from triton_deform.kernels.config import (
+    Config,
+    frame_points,
+    group_size,
+    line_heads,
+    lowered,
+    query_grid,
+    row_pieces,
+    vector_width,
+)
+from triton_deform.problem import Problem, Tensors
+
+MOST_HEAD_SPACING = 4  # A head's offsets or logits may take this many times their room, as where both are one tensor.
 
 
-def must_copy(tensors: Tensors) -> tuple[bool, ...]:
+def must_copy(problem: Problem, tensors: Tensors) -> tuple[bool, ...]:
     """Which tensors have inner axes that are not dense. The outer ones may have any stride."""
     value, references = tensors.value, tensors.references
     return (
         value.shape[-1] > 1 and value.stride(-1) != 1,
         references is not None and references.stride(-1) != 1,
-        not tensors.offsets[0, 0].is_contiguous(),
-        not tensors.logits[0, 0].is_contiguous(),
+        not _has_usual_points(problem, tensors.offsets[0, 0]),
+        not _has_usual_points(problem, tensors.logits[0, 0]),
         False,
         *(table is not None and not table.is_cpu and not table.is_contiguous() for table in tensors.level_tables),
     )
+
+
+def _has_usual_points(problem: Problem, of_query: Tensor) -> bool:
+    """The stride between heads is compiled in, so it must not be one that changes with B or Q."""
+    if of_query.is_contiguous() or problem.traits.locations == "shared":
+        return of_query.is_contiguous()
+    return of_query[0].is_contiguous() and of_query.stride(0) <= MOST_HEAD_SPACING * of_query[0].numel()
 
 
 def _strides(tensor: Tensor | None, axes: int, unit: int) -> list[int]:
@@ -30,8 +48,9 @@ def _strides(tensor: Tensor | None, axes: int, unit: int) -> list[int]:
 
 
 def _stride_unit(tensor: Tensor | None, axes: int, most: int) -> int:
-    """The largest power of two up to `most` that divides the strides of the first axes."""
-    return math.gcd(most, *_strides(tensor, axes, 1))
+    """The largest power of two up to `most` that divides the address and the strides of the first axes."""
+    address = 0 if tensor is None else tensor.data_ptr() % 16 // tensor.element_size()
+    return math.gcd(most, address, *_strides(tensor, axes, 1))
 
 
 class Signature:
@@ -53,12 +72,14 @@ class Signature:
         self.pixel_stride = stride if stride in usual else 0
         self.value_unit = _stride_unit(value, 4, vector_width(problem))
         self.reference_unit = _stride_unit(references, 4, 4 if problem.box else 2)
-        self.offset_unit = _stride_unit(offsets, 2, 2 * group_size(problem))
-        self.logit_unit = _stride_unit(logits, 2, group_size(problem))
+        self.offset_unit = _stride_unit(offsets, 3, 2 * group_size(problem))
+        self.logit_unit = _stride_unit(logits, 3, group_size(problem))
+        self.head_strides = [_strides(tensor, 3, 1)[2] for tensor in (offsets, logits)]
+        self.shared = problem.traits.locations == "shared"
         sizes = (
             problem.queries,
             problem.pixels,
-            *(query_grid(problem) or (0, 0)),
+            *(problem.grid or query_grid(problem) or (0, 0)),
             *_strides(value, 4, self.value_unit),
             *_strides(references, 4, self.reference_unit),
             *_strides(offsets, 2, self.offset_unit),
@@ -70,22 +91,27 @@ class Signature:
     def arguments(self, tensors: Tensors) -> tuple[Inputs, Sizes]:
         """The arguments that every kernel starts with."""
         starts = tensors.starts if self.device_starts else self.host_starts
-        return Inputs._make((*tensors.batched, self.host_shapes or tensors.shapes, starts)), self.packed_sizes
+        value, references, offsets, logits, visible, shapes, _ = tensors
+        inputs = Inputs(value, references, offsets, logits, visible, self.host_shapes or shapes, starts)
+        return inputs._replace(references=offsets, offsets=None) if self.shared else inputs, self.packed_sizes
 
     def programs(self, spec: Spec) -> int:
         problem = self.problem
         return problem.batch * -(-problem.queries // spec.queries) * (problem.heads // spec.program_heads)
 
     def spec(self, config: Config, backward: bool = False, atomics: bool = False) -> Spec:
-        problem = self.problem
+        problem, traits, points = self.problem, self.problem.traits, frame_points(self.problem)
         vector = math.gcd(vector_width(problem, atomics), self.value_unit)
         config, pieces = lowered(config, problem, backward, vector), row_pieces(problem, vector)
-        group = math.gcd(group_size(problem), config.points, problem.samples // config.split)
-        steps, lanes = problem.samples // config.split // group, pieces // config.chunks
+        group = math.gcd(group_size(problem), config.points, sum(points) // config.split)
+        steps, lanes = sum(points) // config.split // group, pieces // config.chunks
         return Spec(
-            referenced=problem.operator != PLAIN,
-            softmax=problem.operator != PLAIN,
-            cameras=problem.operator == SCA,
+            referenced=traits.takes_references or self.shared,
+            shared=self.shared,
+            windowed=problem.window is not None,
+            window=tuple(problem.window or ()),
+            softmax=traits.softmax,
+            cameras=traits.skips_views,
             box=problem.box,
             discrete=problem.discrete,
             offset_scale=problem.offset_scale,
@@ -93,16 +119,18 @@ class Signature:
             host_shapes=self.host_shapes is not None,
             host_starts=self.host_starts is not None,
             views=problem.views,
-            frames=problem.frames,
+            frames=problem.anchors if self.shared else problem.frames,
             turns=problem.views // problem.frames,
             heads=problem.heads,
             channels=problem.channels,
             levels=len(problem.points),
-            samples=problem.samples,
-            points=problem.points,
-            first_samples=tuple(accumulate(problem.points[:-1], initial=0)),
-            anchors=problem.anchors if problem.operator == SCA else len(problem.points),
+            samples=sum(points),
+            points=points,
+            first_samples=tuple(accumulate(points[:-1], initial=0)),
+            anchors=problem.reference_count,
             pixel_stride=self.pixel_stride,
+            offset_head_stride=self.head_strides[0],
+            logit_head_stride=self.head_strides[1],
             value_unit=self.value_unit,
             reference_unit=self.reference_unit,
             offset_unit=self.offset_unit,

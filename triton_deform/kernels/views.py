@@ -1,4 +1,4 @@
-"""Which views a query samples: one, each frame, or the cameras that see it."""
+"""Which views a query samples: one, each frame, or the cameras that see it or one of its points."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ import triton.language as tl
 
 from triton_deform.kernels.arguments import Inputs, Sizes
 from triton_deform.kernels.levels import Level
+from triton_deform.kernels.locations import load_reference
 from triton_deform.kernels.threads import Owner
 
 
@@ -22,11 +23,33 @@ class Cameras(NamedTuple):
 def find_cameras(inputs: Inputs, owner: Owner, sizes: Sizes, spec: tl.constexpr) -> Cameras:
     seen = tl.zeros((spec.threads,), tl.int64 if spec.turns > 31 else tl.int32)
     turns, share = tl.full((), 1, tl.int32), tl.full((spec.threads,), 1 / spec.frames, spec.real)
-    if spec.cameras:
+    if spec.cameras and not spec.shared:
         flags = inputs.visible + owner.batch * sizes.visible_batch_stride + owner.query * sizes.visible_query_stride
         seen, count = _read_flags(seen, flags, sizes.visible_view_stride, spec)
         turns, share = tl.max(count), 1 / tl.maximum(count, 1).to(spec.real)
     return Cameras(seen, turns, share)
+
+
+@triton.jit
+def frame_cameras(
+    cameras: Cameras, inputs: Inputs, owner: Owner, frame: tl.tensor, sizes: Sizes, spec: tl.constexpr
+) -> Cameras:
+    """The query's own cameras or, for a shared location, those whose image holds it."""
+    if spec.shared:
+        seen, count = cameras.seen, tl.zeros((spec.threads,), tl.int32)
+        for camera in tl.static_range(spec.turns):
+            flag = in_image(inputs, owner, camera, frame, sizes, spec)
+            seen, count = seen | flag.to(seen.dtype) << camera, count + flag.to(tl.int32)
+        cameras = Cameras(seen, tl.max(count), cameras.share)
+    return cameras
+
+
+@triton.jit
+def in_image(
+    inputs: Inputs, owner: Owner, view: tl.tensor, point: tl.tensor, sizes: Sizes, spec: tl.constexpr
+) -> tl.tensor:
+    x, y = load_reference(inputs, owner, view, point, sizes, spec)
+    return (x > 0) & (x < 1) & (y > 0) & (y < 1)
 
 
 @triton.jit
@@ -68,7 +91,7 @@ def next_view(pending: tl.tensor, frame: tl.tensor, level: Level, spec: tl.const
 @triton.jit
 def if_seen(x: tl.tensor, cameras: Cameras, spec: tl.constexpr) -> tl.tensor:
     """Zero for a query that no camera sees, whatever its inputs hold."""
-    if spec.cameras:
+    if spec.cameras and not spec.shared:
         seen = cameras.seen != 0
         x = tl.where(seen if len(x.shape) == 1 else seen[:, None], x, 0)
     return x

@@ -31,11 +31,11 @@ def prepare_softmax(logits: tl.tensor, share: tl.tensor, spec: tl.constexpr) -> 
     if spec.softmax:
         top, total = tl.full((spec.threads,), float("-inf"), spec.real), tl.zeros((spec.threads,), spec.real)
         for first in range(0, spec.samples, spec.group):
-            run = load_reals(logits + first, spec.group, spec)
+            run = load_reals(logits + first, spec.group, spec.logit_unit, spec)
             for point in tl.static_range(spec.group):
                 top = tl.maximum(top, run[point])
         for first in range(0, spec.samples, spec.group):
-            run = load_reals(logits + first, spec.group, spec)
+            run = load_reals(logits + first, spec.group, spec.logit_unit, spec)
             for point in tl.static_range(spec.group):
                 total += _exp(run[point] - top, spec)
     return Softmax(top, share / total)
@@ -44,7 +44,7 @@ def prepare_softmax(logits: tl.tensor, share: tl.tensor, spec: tl.constexpr) -> 
 @triton.jit
 def load_weights(logits: tl.tensor, softmax: Softmax, spec: tl.constexpr) -> tl.tuple:
     """The weights of the group of points that begins at `logits`."""
-    run, weights = load_reals(logits, spec.group, spec), ()
+    run, weights = load_reals(logits, spec.group, spec.logit_unit, spec), ()
     for point in tl.static_range(spec.group):
         weights = weights + (_exp(run[point] - softmax.top, spec) * softmax.scale if spec.softmax else run[point],)
     return weights

@@ -25,7 +25,7 @@ class TritonPlan:
                 "slowly, set TRITON_INTERPRET=1 before Triton is imported."
             )
         self.problem, self.read_tables = problem, read_tables
-        self.copies = must_copy(tensors) if any(must_copy(tensors)) else ()
+        self.copies = copies if any(copies := must_copy(problem, tensors)) else ()
         self.signature = Signature(problem, self._dense(tensors))
         self.gpu = problem.device.index if problem.device.type == "cuda" else None
         self.passes: dict[tuple[Pass, bool], tuple[int, Callable[..., Any]]] = {}

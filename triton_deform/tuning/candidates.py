@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from triton_deform.kernels.config import Config, line_heads, lowered, query_grid, row_pieces, vector_width
-from triton_deform.problem import SCA, Pass, Problem
+from triton_deform.problem import Pass, Problem
 
 FULL_GPU = 2**18  # threads, about what an H100 holds at once
 BINNED_SAMPLES = 2**18  # With fewer, the binned pass's launches cost the host more time than they save the GPU.
@@ -38,6 +38,8 @@ def key(problem: Problem, pass_: Pass, bucket: Bucket | None = None) -> str:
     """The name of a kind of call in a stored table."""
     bucket = bucket or Bucket.of(problem)
     variant = [problem.operator] + ["box"] * problem.box + ["discrete"] * problem.discrete
+    if problem.window is not None:
+        variant += [f"stride={problem.window.stride_y}x{problem.window.stride_x}"]
     if pass_.backward:
         variant += ["backward", "+".join(["value"] * pass_.needs.value + ["points"] * pass_.needs.points)]
     else:
@@ -63,7 +65,7 @@ def _wish(problem: Problem, pass_: Pass, bucket: Bucket, algorithm: str) -> Conf
     vector = _vector(problem, pass_, algorithm)
     threads = bucket.rows * row_pieces(problem, vector)
     wish = Config(queries=1024, heads=line_heads(problem), warps=4, band=4, algorithm=algorithm, block=64)
-    if problem.operator == SCA:  # Its cameras take many registers.
+    if problem.traits.skips_views:  # Cameras take many registers.
         wish = replace(wish, points=2)
     if threads < FULL_GPU:  # A small call needs many programs, and many teams for each query.
         split = 1 if 2 * threads >= FULL_GPU else 2 if 4 * threads >= FULL_GPU else 4
@@ -73,9 +75,9 @@ def _wish(problem: Problem, pass_: Pass, bucket: Bucket, algorithm: str) -> Conf
         return wish  # An atomic should cover a whole cache line, and fp64 has no registers to spare.
     # Two chunks halve the coordinate arithmetic. Their registers are limited so that 24 or 32 warps stay resident.
     half = problem.dtypes[0].itemsize == 2
-    if pass_.backward and problem.operator == SCA:
+    if pass_.backward and problem.traits.skips_views:
         return replace(wish, chunks=1 if half else 2, points=1, registers=80)
-    if half or problem.operator == SCA:
+    if half or problem.traits.skips_views:
         return replace(wish, chunks=2, points=2, registers=80)
     return replace(wish, chunks=2, warps=16, points=2 if pass_.backward and problem.samples > 4 else 4, registers=64)
 
