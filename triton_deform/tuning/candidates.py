@@ -111,8 +111,11 @@ def candidates(problem: Problem, pass_: Pass, wide: bool = False, bucket: Bucket
     near: list[dict[str, Any]] = [
         {"chunks": 3 - first.chunks, "points": 4, "registers": 0},
         {"warps": 8, "points": 4, "registers": 0},
-        {"split": 1 if first.split > 1 else 2} if first.warps == 4 else {"block": 32},
     ]
+    if first.warps == 4:
+        near.append({"split": 1 if first.split > 1 else 2})
+    else:
+        near += [{"warps": 16, "band": 16, "registers": 64}] * (first.warps == 8) + [{"block": 32}]
     found = [_fitted(wish, problem, pass_) for wish in (*wishes, *(replace(first, **change) for change in near))]
     if wide:
         varied = [pair for wish in wishes for pair in _variations(wish, query_grid(problem) is not None)]
