@@ -12,14 +12,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import triton_deform
-from tests.integrations import hosts
+from tests.integrations import forks, hosts
 from tests.integrations.hosts import CAMERAS, HEADS, LEVELS, PIXELS, POINTS, TABLES, WIDTH
 
 RANKS = 2
 
 
 class Model(nn.Module):
-    """Our three layers and two patched ones."""
+    """Our three layers two fused ones, a fork that gets only its sampler, and one that is left to `enable`."""
 
     def __init__(self):
         super().__init__()
@@ -29,7 +29,9 @@ class Model(nn.Module):
         self.spatial = triton_deform.nn.SpatialCrossAttention(WIDTH, CAMERAS, HEADS, LEVELS, POINTS, dropout=0)
         self.detr = triton_deform.nn.MSDeformAttn(WIDTH, LEVELS, HEADS, POINTS)
         self.host_spatial, self.host_detr = hosts.Spatial().eval(), hosts.MSDeformAttn()
+        self.fork = forks.ThroughStaticMethod()
         triton_deform.patch(self)
+        self.unpatched = hosts.RtDetr()
         for parameter in self.double().parameters():
             nn.init.normal_(parameter, std=0.3)
 
@@ -42,6 +44,8 @@ class Model(nn.Module):
             lambda x: self.host_spatial(x, maps, maps, **cameras),
             lambda x: x + self.detr(x, references, x, *TABLES.values()),
             lambda x: x + self.host_detr(x, references, x, *TABLES.values()),
+            lambda x: x + self.fork(x, references, x, *TABLES.values()),
+            lambda x: x + self.unpatched(x, references, x, TABLES["spatial_shapes"].tolist()),
         ]
         for step in steps:
             query = step(query) if self.reentrant is None else checkpoint(step, query, use_reentrant=self.reentrant)
@@ -76,6 +80,7 @@ def test_checkpointing(reentrant):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the loopback interface is named for Linux")
 def test_ddp_and_fsdp_under_torchrun(monkeypatch):
+    """The ranks go through `run`, which switches the one layer that is not patched."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     launch = [
         "--nproc-per-node",
@@ -84,9 +89,11 @@ def test_ddp_and_fsdp_under_torchrun(monkeypatch):
         "--rdzv-endpoint=127.0.0.1:0",
         "--local-addr=127.0.0.1",
     ]
-    command = [sys.executable, "-m", "torch.distributed.run", *launch, "-m", "tests.test_distributed"]
+    command = [sys.executable, "-m", "torch.distributed.run", *launch, "-m", "triton_deform", "run"]
+    command += ["-m", "tests.test_distributed"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
+    assert done.stderr.count("triton_deform switched tests.integrations.hosts.RtDetr: fused") == RANKS
     assert done.stdout.count("matched") == RANKS * 6
 
 

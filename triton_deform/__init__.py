@@ -2,11 +2,13 @@
 
 from triton_deform import compat, nn, tuning
 from triton_deform.functional import fused_ms_deform_attn, ms_deform_attn, spatial_cross_attn, temporal_self_attn
-from triton_deform.integrations import PatchReport, patch, unpatch
+from triton_deform.integrations import PatchReport, disable, enable, patch, unpatch
 
 __all__ = [
     "PatchReport",
     "compat",
+    "disable",
+    "enable",
     "fused_ms_deform_attn",
     "ms_deform_attn",
     "nn",

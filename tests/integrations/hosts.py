@@ -6,6 +6,7 @@ from types import ModuleType
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._pytree import tree_map
 
 WIDTH, HEADS, LEVELS, POINTS, CAMERAS, PIXELS = 8, 2, 2, 4, 3, 18
 TABLES = {"spatial_shapes": torch.tensor([(4, 3), (2, 3)]), "level_start_index": torch.tensor([0, 12])}
@@ -21,6 +22,28 @@ def sample(value, shapes, locations, weights):
         read = F.grid_sample(image, grid, align_corners=False).unflatten(0, (value.shape[0], -1))
         total = total + (read.permute(0, 3, 1, 2, 4) * weights[:, :, :, level, None]).sum(-1)
     return total.flatten(2)
+
+
+def sample_levels(value, shapes, locations, weights, num_points_list, method="default"):
+    """D-FINE's layout. Like its sampler, the discrete method clamps x as well as y by the height."""
+    total = 0
+    parts = zip(value, shapes, locations.split(num_points_list, 3), weights.split(num_points_list, 3), strict=True)
+    for pixels, (height, width), where, weight in parts:
+        if method == "discrete":
+            x, y = (where * torch.tensor([width, height]) + 0.5).long().clamp(0, height - 1).unbind(-1)
+            where = torch.stack([(x + 0.5) / width, (y + 0.5) / height], -1)
+        grid = 2 * where.transpose(1, 2).flatten(0, 1).to(pixels.dtype) - 1
+        read = F.grid_sample(pixels.flatten(0, 1).unflatten(-1, (height, width)), grid, align_corners=False)
+        total = total + (read.unflatten(0, pixels.shape[:2]).permute(0, 3, 1, 2, 4) * weight[:, :, :, None]).sum(-1)
+    return total.flatten(2)
+
+
+def split_levels(value, shapes):
+    return value.permute(0, 2, 3, 1).split([height * width for height, width in shapes], 3)
+
+
+def sample_ragged(value, shapes, locations, weights, num_points_list):
+    return sample_levels(split_levels(value, shapes), shapes, locations, weights, num_points_list)
 
 
 def locate(references, offsets, shapes):
@@ -219,6 +242,42 @@ class Spatial(nn.Module):
         return self.dropout(output) + (query if residual is None else residual)
 
 
+class RtDetr(Base):
+    def forward(self, query, reference_points, value, value_spatial_shapes, value_mask=None):
+        return self.attend(query, reference_points, value, torch.tensor(value_spatial_shapes), None, value_mask)
+
+
+class Boxes(Base):
+    def __init__(self, sampler):
+        super().__init__()
+        self.num_points_list, self.offset_scale, self.ms_deformable_attn_core = [3, 5], 0.7, sampler
+        self.register_buffer("num_points_scale", torch.rand(8))
+
+    def sample_boxes(self, query, boxes, value, shapes):
+        offsets, weights = (part.flatten(3, 4) for part in self.points(query))
+        steps = offsets * self.num_points_scale[:, None] * self.offset_scale
+        locations = boxes[:, :, None, :, :2] + boxes[:, :, None, :, 2:] * steps
+        return self.ms_deformable_attn_core(value, shapes, locations, weights, self.num_points_list)
+
+
+class RtDetrV2(Boxes):
+    def __init__(self):
+        super().__init__(sample_ragged)
+
+    def forward(self, query, reference_points, value, value_spatial_shapes, value_mask=None):
+        value = self.heads(value, None if value_mask is None else ~value_mask)
+        return self.output_proj(self.sample_boxes(query, reference_points, value, value_spatial_shapes))
+
+
+class DFine(Boxes):
+    def __init__(self, method="default"):
+        super().__init__(functools.partial(sample_levels, method=method))
+        del self.value_proj, self.output_proj
+
+    def forward(self, query, reference_points, value, value_spatial_shapes):
+        return self.sample_boxes(query, reference_points, value, value_spatial_shapes)
+
+
 def arguments(layer, batch=3, queries=5):
     """Keyword arguments for a stand-in."""
     query, value = torch.randn(batch, queries, WIDTH), torch.randn(batch, PIXELS, WIDTH)
@@ -226,6 +285,17 @@ def arguments(layer, batch=3, queries=5):
     if isinstance(layer, MSDeformAttn):
         tables = {f"input_{name}": table for name, table in TABLES.items()}
         return dict(query=query, reference_points=references, input_flatten=value, input_padding_mask=padding, **tables)
+    if isinstance(layer, (RtDetr, Boxes)):
+        shapes = TABLES["spatial_shapes"].tolist()
+        call = {
+            "query": query,
+            "reference_points": references[:, :, :1],
+            "value": value,
+            "value_spatial_shapes": shapes,
+        }
+        if isinstance(layer, DFine):
+            call["value"] = split_levels(value.unflatten(-1, (HEADS, -1)), shapes)
+        return call | ({"value_mask": padding} if isinstance(layer, RtDetrV2) else {})
     if isinstance(layer, Temporal):
         queue, references = torch.randn(2 * batch, PIXELS, WIDTH), torch.rand(2 * batch, PIXELS, LEVELS, 2)
         return dict(query=value, query_pos=torch.randn_like(value), value=queue, reference_points=references, **TABLES)
@@ -237,14 +307,28 @@ def arguments(layer, batch=3, queries=5):
     return dict(reference_points=references, key_padding_mask=padding, **features, **TABLES)
 
 
-def record_operators(function):
-    """Call a function. Returns its result, and the operator of each call that reached triton_deform."""
+def results(layer, arguments):
+    """The output and every gradient, under the same dropout."""
+    leaves = []
+
+    def tracked(item):
+        if isinstance(item, torch.Tensor) and item.is_floating_point():
+            leaves.append(item := item.detach().requires_grad_())
+        return item
+
+    torch.manual_seed(1)
+    output = layer(**tree_map(tracked, arguments))
+    return output, torch.autograd.grad(output.sin().sum(), [*leaves, *layer.parameters()], allow_unused=True)
+
+
+def record_operators(function, field="operator"):
+    """Call a function. Returns its result, and an option of each call that reached triton_deform."""
     operators = []
 
     class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             if op is torch.ops.triton_deform.attend.default:
-                operators.append(args[7])
+                operators.append(args[[each.name for each in op._schema.arguments].index(field)])
             return op(*args, **(kwargs or {}))
 
     with Recorder():

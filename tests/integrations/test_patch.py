@@ -1,42 +1,35 @@
-"""`patch` on stand-ins for the layers of Deformable-DETR, mmcv, GroundingDINO and BEVFormer, and on forks of them."""
+"""`patch` on stand-ins for the layers of Deformable-DETR, mmcv, GroundingDINO, BEVFormer, RT-DETR and D-FINE."""
 
 import copy
 import inspect
 import io
+import pickle
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import triton_deform
-from tests.integrations import hosts
-from tests.integrations.hosts import MSDA, locate, sample
+from tests.integrations import forks, hosts
+from tests.integrations.hosts import results
 from triton_deform import patch, unpatch
+from triton_deform.integrations.joining import joined
+from triton_deform.problem import FUSED, PLAIN
 
-FUSED = "fused_ms_deform_attn"
 LAYERS = {
     "deformable-detr": (hosts.MSDeformAttn, FUSED),
     "groundingdino": (partial(hosts.Grounding, batch_first=False), FUSED),
     "mmcv": (partial(hosts.Mmcv, batch_first=False), FUSED),
     "mmcv-batch-first": (hosts.Mmcv, FUSED),
+    "rt-detr": (hosts.RtDetr, FUSED),
+    "rt-detr-v2": (hosts.RtDetrV2, FUSED),
+    "d-fine": (hosts.DFine, FUSED),
     "tsa": (hosts.Temporal, "temporal_self_attn"),
     "sca": (hosts.Spatial, "spatial_cross_attn"),
 }
 each_layer = pytest.mark.parametrize(("build", "operator"), LAYERS.values(), ids=LAYERS)
-
-
-def results(layer, arguments):
-    """The output and every gradient, under the same dropout."""
-    inputs = {
-        name: item.clone().requires_grad_()
-        for name, item in arguments.items()
-        if item is not None and item.is_floating_point()
-    }
-    torch.manual_seed(1)
-    output = layer(**(arguments | inputs))
-    return output, torch.autograd.grad(output.sin().sum(), [*inputs.values(), *layer.parameters()], allow_unused=True)
 
 
 @each_layer
@@ -75,14 +68,15 @@ def test_a_patched_layer_copies_saves_and_moves(build, operator):
     moved = copy.deepcopy(layer).to("meta").to_empty(device="cpu")
     moved.load_state_dict(layer.state_dict())
     clones = [copy.deepcopy(layer), saved, moved]
-    nn.init.zeros_(layer.output_proj.weight)  # No clone may still read the first layer.
+    for parameter in layer.parameters():  # No clone may still read the first layer.
+        nn.init.zeros_(parameter)
     for clone in clones:
         output, operators = hosts.record_operators(partial(clone, **arguments))
         assert operators == [operator]
         torch.testing.assert_close(output, expected)
 
 
-@pytest.mark.parametrize("build", [hosts.Mmcv, hosts.Temporal, hosts.Spatial])
+@pytest.mark.parametrize("build", [hosts.Mmcv, hosts.Temporal, hosts.Spatial, hosts.DFine, forks.GatedDFine])
 def test_a_patched_layer_compiles_to_one_graph(build):
     layer = build().eval()
     arguments = hosts.arguments(layer)
@@ -105,8 +99,9 @@ def test_repeat_and_undo():
     model = nn.ModuleDict({"a": hosts.MSDeformAttn(), "b": hosts.Spatial()})
     for _ in range(2):
         assert patch(model) == patch(model)
-        assert str(patch(model)) == "switched a: fused_ms_deform_attn\nswitched b: spatial_cross_attn"
+        assert str(patch(model)) == "switched a: fused (fused_ms_deform_attn)\nswitched b: fused (spatial_cross_attn)"
         assert unpatch(model) == ["a", "b"]
+        assert type(model.b.deformable_attention) is hosts.Anchored
         assert (type(model.a), type(model.b)) == (hosts.MSDeformAttn, hosts.Spatial)
     assert unpatch(model) == []
 
@@ -172,124 +167,88 @@ def test_our_own_layers_count_as_switched():
     assert unpatch(model) == []
 
 
-class HalvedOffsets(hosts.MSDeformAttn):
-    def points(self, query):
-        offsets, weights = super().points(query)
-        return offsets / 2, weights
+def test_a_wrapper_is_told_what_to_pass():
+    wrapper = SimpleNamespace(loss=nn.Linear(2, 2), context=SimpleNamespace(network=nn.Sequential(hosts.Mmcv())))
+    with pytest.raises(TypeError, match=r"got SimpleNamespace. Pass `model.context.network`, or call .*enable"):
+        patch(wrapper)
 
 
-class ClampedLocations(hosts.MSDeformAttn):
-    def core(self, value, shapes, starts, locations, weights):
-        return sample(value, shapes, locations.clamp(0, 1), weights)
+@pytest.mark.parametrize("build", [hosts.Mmcv, hosts.Temporal, hosts.Spatial, hosts.DFine, forks.GatedDFine])
+def test_the_backend_reaches_the_operator_and_is_saved(build):
+    layer = build()
+    arguments = hosts.arguments(layer)
+    for backend in ("torch", "auto"):
+        patch(layer, backend=backend)
+        for each in (layer, pickle.loads(pickle.dumps(layer))):
+            assert hosts.record_operators(partial(each, **arguments), field="backend")[1] == [backend]
+    with pytest.raises(ValueError, match="backend must be 'auto', 'triton' or 'torch', got 'cuda'"):
+        patch(layer, backend="cuda")
 
 
-class ClampedOffsets(hosts.MSDeformAttn):
-    def attend(self, query, references, value, shapes, starts, padding):
-        offsets, weights = self.points(query)
-        locations = locate(references, offsets.clamp(-6, 6), shapes)
-        return self.output_proj(sample(self.heads(value, padding), shapes, locations, weights))
+def test_the_report_groups_layers_and_names_depths_and_causes():
+    layers = {"encoder": [hosts.Mmcv] * 3, "decoder": [forks.Gated] * 2, "bev": [forks.GeometryKernelAttention]}
+    model = nn.ModuleDict({name: nn.ModuleList(build() for build in builds) for name, builds in layers.items()})
+    with pytest.warns(UserWarning, match="skipped bev.0: it is geometric kernel attention"):
+        report = patch(model)
+    assert str(report).splitlines() == [
+        "switched encoder.* (3 layers): fused (fused_ms_deform_attn)",
+        "switched decoder.* (2 layers): sampler only (ms_deform_attn), because core() uses `gate`",
+        "skipped bev.0: it is geometric kernel attention, which patch does not serve. It keeps its own code, and needs "
+        "no change",
+    ]
 
 
-class NoLocationGradient(hosts.MSDeformAttn):
-    def core(self, value, shapes, starts, locations, weights):
-        return sample(value, shapes, torch.tensor(locations), weights)
+@pytest.mark.parametrize("hook_first", [False, True])
+def test_hooks_on_a_part_that_fusing_bypasses_run(hook_first):
+    host = hosts.Spatial()
+    layer, arguments = copy.deepcopy(host), hosts.arguments(host)
+    if not hook_first:
+        patch(layer)
+    hooks = [each.deformable_attention.register_forward_hook(lambda *call: 2 * call[2]) for each in (host, layer)]
+    if hook_first:
+        assert "`deformable_attention` has hooks" in patch(layer).unfused[""]
+    actual, operators = hosts.record_operators(lambda: results(layer, arguments))
+    assert operators == [PLAIN] * hosts.CAMERAS
+    torch.testing.assert_close(actual, results(host, arguments))
+    hooks[1].remove()
+    assert hosts.record_operators(lambda: layer(**arguments))[1] == ["spatial_cross_attn"]
 
 
-class OnlyWhenLarge(hosts.MSDeformAttn):
-    def core(self, value, shapes, starts, locations, weights):
-        return sample(value, shapes, locations, weights * 2 if value.shape[1] > 1000 else weights)
+def test_a_part_or_a_sampler_that_is_swapped_after_patching_runs():
+    class Doubled(hosts.Anchored):
+        def forward(self, *inputs):
+            return 2 * super().forward(*inputs)
+
+    discrete = partial(hosts.sample_levels, method="discrete")
+    for host, name, new in (
+        (hosts.Spatial(), "deformable_attention", Doubled()),
+        (hosts.DFine(), "ms_deformable_attn_core", discrete),
+    ):
+        layer, arguments = copy.deepcopy(host), hosts.arguments(host)
+        patch(layer)
+        for each in (host, layer):
+            setattr(each, name, new)
+        torch.testing.assert_close(results(layer, arguments), results(host, arguments))
 
 
-class OnlyInTraining(hosts.MSDeformAttn):
-    def core(self, value, shapes, starts, locations, weights):
-        return sample(value, shapes, locations, F.dropout(weights, 0.5, self.training))
+def test_a_call_that_cannot_be_fused_gets_the_sampler():
+    host = hosts.RtDetrV2()
+    layer, arguments = copy.deepcopy(host), hosts.arguments(host)
+    arguments["reference_points"] = torch.rand(3, 5, 8, 4)  # a box for each point
+    patch(layer)
+    actual, operators = hosts.record_operators(lambda: results(layer, arguments))
+    assert operators == [PLAIN]
+    torch.testing.assert_close(actual, results(host, arguments))
 
 
-class Gated(hosts.MSDeformAttn):
-    gate = 0.0  # no different yet
-
-    def core(self, value, shapes, starts, locations, weights):
-        return sample(value, shapes, locations, weights + self.gate)
-
-
-class Recording(hosts.MSDeformAttn):
-    def core(self, value, shapes, starts, locations, weights):
-        self.last_locations = locations
-        return sample(value, shapes, locations, weights)
-
-
-class ShiftedFunction(hosts.ExtensionFunction):
-    @staticmethod
-    def forward(ctx, value, shapes, starts, locations, weights):
-        ctx.save_for_backward(value, shapes, starts, locations, weights)
-        return MSDA.ms_deform_attn_forward(value, shapes, starts, locations + 0.5, weights, 2)
-
-
-class OnShiftedFunction(hosts.MSDeformAttn):
-    def core(self, *tensors):
-        return ShiftedFunction.apply(*tensors)
-
-
-class ExtraArgument(hosts.Grounding):
-    def forward(self, query, value, reference_points, spatial_shapes, scale=1):
-        return scale * self.attend(query, reference_points, value, spatial_shapes, None, None)
-
-
-class ExtraKeyword(hosts.Grounding):
-    def forward(self, query, value, reference_points, spatial_shapes, **kwargs):
-        output = self.attend(query, reference_points, value, spatial_shapes, None, None)
-        return -output if "negate" in kwargs else output
-
-
-class OwnHistory(hosts.Temporal):
-    def history(self, queue, batch):
-        return queue[::2]
-
-
-class OwnCameras(hosts.Spatial):
-    def chosen(self, seen):
-        return seen
-
-
-def instance_forward():
-    layer = hosts.Mmcv()
-    layer.forward = partial(layer.forward, query_pos=1)
-    return layer
-
-
-def hooked_inside():
-    layer = hosts.Spatial()
-    layer.deformable_attention.register_forward_hook(lambda module, inputs, output: 2 * output)
-    return layer
-
-
-@pytest.mark.parametrize(
-    ("build", "reason"),
-    [
-        (HalvedOffsets, "uses `(super|__class__)`"),
-        (ClampedLocations, "output differs"),
-        (ClampedOffsets, "output differs"),
-        (NoLocationGradient, "gradient of query differs"),
-        (OnlyWhenLarge, "uses the number 1000"),
-        (OnlyInTraining, "uses `training`"),
-        (Gated, "uses `gate`"),
-        (Recording, "uses `last_locations`"),
-        (OnShiftedFunction, "output differs"),
-        (ExtraArgument, "takes other arguments"),
-        (ExtraKeyword, r"reads \*\*kwargs"),
-        (OwnHistory, "output differs"),
-        (OwnCameras, "output differs"),
-        (instance_forward, "replaced on the instance"),
-        (hooked_inside, "has hooks"),
-    ],
-)
-def test_a_fork_is_reported_and_left_alone(build, reason):
-    fork = build().eval()
-    before = type(fork)
-    with pytest.raises(ValueError, match=f"skipped the model: .*{reason}"):
-        patch(fork)
-    with pytest.warns(UserWarning, match=f"skipped 1: .*{reason}"):
-        report = patch(nn.Sequential(hosts.MSDeformAttn(), fork))
-    assert list(report.switched) == ["0"]
-    assert "1" in report.skipped
-    assert type(fork) is before
+def test_levels_are_joined_without_a_copy_only_where_they_adjoin():
+    value, shapes = torch.randn(2, 18, 2, 4, requires_grad=True), hosts.TABLES["spatial_shapes"].tolist()
+    levels = hosts.split_levels(value, shapes)
+    levels[1].register_hook(torch.neg)
+    whole = joined(levels)
+    assert whole.data_ptr() == value.data_ptr() and torch.equal(whole, value)
+    whole.square().sum().backward()
+    torch.testing.assert_close(value.grad, 2 * torch.cat([value[:, :12], -value[:, 12:]], 1))
+    for others in (levels[::-1], (levels[0], levels[1] + 1), (levels[0].clone(), levels[1])):
+        assert torch.equal(joined(others), torch.cat(others, 3).permute(0, 3, 1, 2))
+    assert torch.equal(torch.vmap(lambda one: joined(hosts.split_levels(one, shapes)))(value[None])[0], value)

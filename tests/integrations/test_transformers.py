@@ -144,7 +144,7 @@ def test_results_weights_and_gradients_are_kept(name):
     model = copy.deepcopy(host)
     report = patch(model)
     layers = [path for path, module in host.named_modules() if hasattr(module, "sampling_offsets")]
-    assert report.switched == dict.fromkeys(layers, PLAIN if name == "d_fine+uneven" else FUSED)
+    assert report.switched == dict.fromkeys(layers, FUSED)
     assert not report.skipped
     torch.testing.assert_close(model.state_dict(), host.state_dict(), rtol=0, atol=0)
     actual, operators = record_operators(lambda: results(model, arguments))
@@ -173,14 +173,16 @@ def test_dtypes_under_autocast_are_kept(name):
     assert actual == expected
 
 
-def test_a_hooked_sampler_is_switched_alone():
-    model, arguments = build("rt_detr"), inputs("rt_detr")
-    model.decoder.layers[0].encoder_attn.attn.register_forward_hook(lambda module, inputs, output: 2 * output)
-    expected = model(**arguments).last_hidden_state
-    with pytest.warns(UserWarning, match="layers.0.encoder_attn: its `attn` has hooks"):
-        report = patch(model)
-    assert report.switched == {"decoder.layers.0.encoder_attn.attn": PLAIN, "decoder.layers.1.encoder_attn": FUSED}
-    torch.testing.assert_close(model(**arguments).last_hidden_state, expected)
+def test_a_hook_added_to_attn_after_patching_runs():
+    host, arguments = build("rt_detr"), inputs("rt_detr")
+    model = copy.deepcopy(host)
+    patch(model)
+    for each in (host, model):
+        each.decoder.layers[0].encoder_attn.attn.register_forward_hook(lambda module, inputs, output: 2 * output)
+    output, operators = record_operators(lambda: model(**arguments).last_hidden_state)
+    assert operators == [PLAIN, FUSED]
+    torch.testing.assert_close(output, host(**arguments).last_hidden_state)
+    assert list(patch(model).switched.values()) == operators
 
 
 class Hidden(nn.Module):

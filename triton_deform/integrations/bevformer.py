@@ -8,9 +8,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from triton_deform.functional import spatial_cross_attn, temporal_self_attn
+from triton_deform.functional import Backend, spatial_cross_attn, temporal_self_attn
 from triton_deform.integrations.kinds import Call, Kind, Layer, Trial, noise, project, trials
-from triton_deform.integrations.mmcv import swapped
+from triton_deform.integrations.mmcv import PINS, READS, swapped
 from triton_deform.problem import SCA, TSA
 
 FRAMES = 2  # The original asserts it.
@@ -26,6 +26,8 @@ def _temporal(
     query_pos: Tensor | None = None,
     key_padding_mask: Tensor | None = None,
     level_start_index: Tensor | None = None,
+    *,
+    backend: Backend,
 ) -> Tensor:
     current = swapped(layer, query if query_pos is None else query + query_pos)
     batch = current.shape[0]
@@ -50,6 +52,7 @@ def _temporal(
         offsets,
         logits,
         level_start_index=level_start_index,
+        backend=backend,
     )
     return layer.dropout(swapped(layer, layer.output_proj(sampled))) + (query if identity is None else identity)
 
@@ -59,7 +62,7 @@ def _temporal_calls(layer: Layer) -> Iterator[Call]:
         trial.queries, rows = trial.pixels, trial.batch * FRAMES
         features = {"query": trial.query(), "key": trial.query()}
         if trial.full or not layer.batch_first:
-            features["value"] = noise(rows, trial.pixels, trial.width)
+            features["value"] = trial.spread * noise(rows, trial.pixels, trial.width)
         if trial.full:
             features["identity"] = trial.query()
         if trial.batch > 1:
@@ -76,7 +79,7 @@ def _temporal_calls(layer: Layer) -> Iterator[Call]:
 def _spatial(
     layer: Layer,
     query: Tensor,
-    key: Tensor,
+    key: Tensor | None,
     value: Tensor | None,
     spatial_shapes: Tensor,
     reference_points_cam: Tensor,
@@ -84,7 +87,11 @@ def _spatial(
     residual: Tensor | None = None,
     query_pos: Tensor | None = None,
     level_start_index: Tensor | None = None,
-) -> Tensor:
+    *,
+    backend: Backend,
+) -> Tensor | None:
+    if key is None or residual is not None:  # The original fails on both.
+        return None
     inner, batch = layer.deformable_attention, query.shape[0]
     value, offsets, logits = project(
         inner,
@@ -103,18 +110,19 @@ def _spatial(
         offsets,
         logits,
         level_start_index=level_start_index,
+        backend=backend,
     )
     if batch != 1:
         counts = visible.sum(1).clamp(min=1)[..., None].to(sampled.dtype)
         sampled = sampled * (counts[:1] / counts)
-    return layer.dropout(layer.output_proj(sampled)) + (query if residual is None else residual)
+    return layer.dropout(layer.output_proj(sampled)) + query
 
 
 def _spatial_calls(layer: Layer) -> Iterator[Call]:
     inner, cameras = layer.deformable_attention, layer.num_cams
     points = inner.num_points
-    for batch, anchors in ((1, points), (3, points // 2 if points % 2 == 0 else points), (2, 1)):
-        trial = Trial(batch, inner.num_levels, inner.value_proj.in_features, queries=7)
+    for batch, anchors, spread in ((1, points, 1), (7, points // 2 if points % 2 == 0 else points, 1), (2, 1, 16)):
+        trial = Trial(batch, inner.num_levels, inner.value_proj.in_features, queries=7, spread=spread)
         maps, axes = (cameras, trial.pixels, batch), (cameras, batch, trial.queries, anchors)
         mask = trial.mask(*axes) & trial.mask(*axes[:3], 1)
         mask[:, :, 0], mask[:, 0, 1] = False, True
@@ -128,21 +136,22 @@ def _spatial_calls(layer: Layer) -> Iterator[Call]:
             "level_start_index": trial.starts,
         }
         if batch > 1:
-            call |= {"value": noise(*maps, trial.width), "query_pos": trial.query()}
+            call |= {"value": spread * noise(*maps, trial.width), "query_pos": trial.query()}
             call |= {"key_padding_mask": trial.mask(*maps), "reference_points": noise(batch, anchors, trial.queries, 3)}
         yield call
     yield call | {"residual": trial.query()}
+    yield call | {"key": None}
 
 
 KINDS = [
-    Kind("bevformer.temporal", TSA, _temporal, _temporal_calls, unused=("key", "flag")),
+    Kind(TSA, _temporal, _temporal_calls, (*READS, "num_bev_queue"), unused=("key", "flag"), pins=PINS),
     Kind(
-        "bevformer.spatial",
         SCA,
         _spatial,
         _spatial_calls,
+        (*READS, "num_cams", "max", ">"),
         unused=("key_padding_mask", "reference_points", "flag"),
+        pins=PINS,
         absorbs="deformable_attention",
-        may_fail=("residual",),
     ),
 ]

@@ -4,25 +4,28 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from triton_deform.functional import Backend, SpatialShapes
 from triton_deform.integrations.kinds import Call, Kind, Layer, attend, trials
 from triton_deform.problem import FUSED
 
 
-def _forward(
+def forward(
     layer: Layer,
     query: Tensor,
     reference_points: Tensor,
     input_flatten: Tensor,
-    input_spatial_shapes: Tensor,
+    input_spatial_shapes: SpatialShapes,
     input_level_start_index: Tensor | None = None,
     input_padding_mask: Tensor | None = None,
+    *,
+    backend: Backend,
 ) -> Tensor:
     levels = input_spatial_shapes, input_level_start_index
     axes = layer.n_heads, layer.n_levels, layer.n_points
-    return attend(layer, query, input_flatten, input_padding_mask, reference_points, *levels, axes)[0]
+    return attend(layer, query, input_flatten, input_padding_mask, reference_points, *levels, axes, backend)[0]
 
 
-def _calls(layer: Layer) -> Iterator[Call]:
+def calls(layer: Layer) -> Iterator[Call]:
     for trial in trials(layer.n_levels, layer.value_proj.in_features):
         yield {
             "query": trial.query(),
@@ -34,4 +37,4 @@ def _calls(layer: Layer) -> Iterator[Call]:
         }
 
 
-KINDS = [Kind("deformable_detr", FUSED, _forward, _calls)]
+KINDS = [Kind(FUSED, forward, calls, reads=("ratio",))]

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
+from triton_deform.functional import Backend
 from triton_deform.integrations.kinds import Call, Kind, Layer, attend, trials
 from triton_deform.problem import FUSED
 
@@ -22,11 +23,14 @@ def _without_residual(
     query_pos: Tensor | None = None,
     key_padding_mask: Tensor | None = None,
     level_start_index: Tensor | None = None,
+    *,
+    backend: Backend,
 ) -> Tensor:
     value = swapped(layer, query if value is None else value)
     query = swapped(layer, query if query_pos is None else query + query_pos)
     axes = layer.num_heads, layer.num_levels, layer.num_points
-    output, _ = attend(layer, query, value, key_padding_mask, reference_points, spatial_shapes, level_start_index, axes)
+    levels = spatial_shapes, level_start_index
+    output, _ = attend(layer, query, value, key_padding_mask, reference_points, *levels, axes, backend)
     return swapped(layer, output)
 
 
@@ -40,9 +44,19 @@ def _with_residual(
     query_pos: Tensor | None = None,
     key_padding_mask: Tensor | None = None,
     level_start_index: Tensor | None = None,
+    *,
+    backend: Backend,
 ) -> Tensor:
     output = _without_residual(
-        layer, query, reference_points, spatial_shapes, value, query_pos, key_padding_mask, level_start_index
+        layer,
+        query,
+        reference_points,
+        spatial_shapes,
+        value,
+        query_pos,
+        key_padding_mask,
+        level_start_index,
+        backend=backend,
     )
     return layer.dropout(output) + (query if identity is None else identity)
 
@@ -63,7 +77,9 @@ def _calls(layer: Layer) -> Iterator[Call]:
         }
 
 
+READS = ("dropout",)
+PINS = ("batch_first",)
 KINDS = [
-    Kind("groundingdino", FUSED, _without_residual, _calls, unused=("key",)),
-    Kind("mmcv", FUSED, _with_residual, _calls, unused=("key", "flag")),
+    Kind(FUSED, _without_residual, _calls, READS, unused=("key",), pins=PINS),
+    Kind(FUSED, _with_residual, _calls, READS, unused=("key", "flag"), pins=PINS),
 ]

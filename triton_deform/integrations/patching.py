@@ -1,114 +1,129 @@
-"""Find a model's deformable attention layers, switch those that can be proved equal, and switch them back."""
+"""Switch the deformable attention layers of one model, and switch them back."""
 
-import inspect
-import re
+import functools
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from triton_deform.integrations.kinds import Unsupported
-from triton_deform.integrations.probing import prove
-from triton_deform.integrations.switching import KINDS, Switched, fits, switched_class
+from triton_deform.functional import Backend
+from triton_deform.integrations.classes import Switched, host_of
+from triton_deform.integrations.finding import is_attention, may_sample, other_operator
+from triton_deform.integrations.report import PatchReport, grouped, why_skipped
+from triton_deform.integrations.switching import KINDS, UNKNOWN, Route, check_backend, route_of
 from triton_deform.nn import MSDeformAttn, SpatialCrossAttention, TemporalSelfAttention
-from triton_deform.problem import FUSED, SCA, TSA
+from triton_deform.problem import FUSED, PLAIN, SCA, TSA
 
-_NAME = re.compile(r"Deform(able)?Att(n|ention)\w{0,2}$")
 _OWN: dict[type, str] = {MSDeformAttn: FUSED, TemporalSelfAttention: TSA, SpatialCrossAttention: SCA}
 
 
-@dataclass(frozen=True)
-class PatchReport:
-    """Layers by their names in `model.named_modules()`."""
-
-    switched: dict[str, str]  # the operator that each now runs
-    skipped: dict[str, str]  # why each is left as it was
-
-    def __str__(self) -> str:
-        return "\n".join([*_lines("switched", self.switched), *_lines("skipped", self.skipped)])
-
-
-def patch(model: nn.Module) -> PatchReport:
+def patch(model: nn.Module, *, backend: Backend = "auto") -> PatchReport:
     """Switch the deformable attention layers of this one model to triton_deform, in place.
 
-    A layer is switched only if its code and trial calls show that it computes what the original does. Others are
-    left alone, with a warning. Patching again changes nothing, and `unpatch` undoes it.
+    A layer that is proved equal to a known one is fused. Any other keeps its `forward`, and gets the plain operator in
+    place of its sampler, if that is proved equal. The rest are left alone, with a warning. `unpatch` undoes it.
+
+    Args:
+        backend: that of the layers switched by this call. Patching again can change it.
 
     Raises:
         ValueError: if no layer could be switched.
     """
-    report = PatchReport({}, {})
-    classes: dict[nn.Module, Any] = {}
-    absorbed: set[nn.Module | None] = set()
-    for name, layer in _deformable_layers(model):
-        if layer in absorbed:
-            continue
-        if type(layer) in _OWN:
-            report.switched[name] = _OWN[type(layer)]
-            absorbed.update(layer.children())
-            continue
-        try:
-            classes[layer] = type(layer) if isinstance(layer, Switched) else _new_class(layer)
-        except Unsupported as reason:
-            report.skipped[name] = str(reason)
-        else:
-            kind = KINDS[classes[layer]._triton_deform[1]]
-            report.switched[name] = kind.operator
-            absorbed.add(layer._modules.get(kind.absorbs or ""))
+    check_backend(backend)
+    _check_model(model)
+    survey = _Survey(model, backend)
+    report = survey.report
     if not report.switched:
         found = f"no layer that it can switch:\n{report}" if report.skipped else "no deformable attention layer"
         raise ValueError(f"in this {type(model).__name__}, triton_deform.patch found {found}")
     if report.skipped:
-        lines = "\n".join(_lines("skipped", report.skipped))
+        lines = "\n".join(grouped("skipped", report.skipped))
         warnings.warn(f"triton_deform.patch left some layers as they were:\n{lines}", stacklevel=2)
-    for layer, new_class in classes.items():
+    for layer, new_class in survey.classes.items():
         layer.__class__ = new_class
     return report
 
 
 def unpatch(model: nn.Module) -> list[str]:
     """Undo `patch`. Returns the names of the layers that were switched back."""
-    layers = {name: layer for name, layer in _deformable_layers(model) if isinstance(layer, Switched)}
+    _check_model(model)
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Switched)}
     for name, layer in layers.items():
-        if Switched not in type(layer).__bases__ or "forward" in vars(layer):
+        if _is_wrapped(layer):
             raise ValueError(f"{name or 'the model'} was wrapped after patching: remove that wrapper before unpatching")
+    parts = {layer._modules.get(kind.absorbs) for layer in layers.values() for kind in KINDS if kind.absorbs}
     for layer in layers.values():
-        layer.__class__ = layer._triton_deform[0]
-    return list(layers)
+        layer.__class__ = host_of(layer)
+    return [name for name, layer in layers.items() if layer not in parts]
 
 
-def _deformable_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Parents come before their children."""
+class _Survey:
+    """What patching would do to a model. It changes nothing."""
+
+    def __init__(self, model: nn.Module, backend: Backend) -> None:
+        self.report, self.classes = PatchReport({}, {}), dict[nn.Module, type[nn.Module]]()
+        self._backend, self._seen = backend, set[nn.Module]()
+        self._may_sample = functools.cache(may_sample)
+        self._visit("", model, self.report, "")
+
+    def _visit(self, name: str, layer: nn.Module, report: PatchReport, parent_unfused: str) -> None:
+        if layer in self._seen:
+            return
+        self._seen.add(layer)
+        if type(layer) in _OWN:
+            report.switched[name] = _OWN[type(layer)]
+            return
+        route, skipped = self._judge(layer)
+        operator, remark = route.outcome(layer) if route else (None, "")
+        if route and operator:
+            report.switched[name] = operator
+            if operator == PLAIN:
+                report.unfused[name] = (remark == UNKNOWN and parent_unfused) or remark
+            if not (isinstance(layer, Switched) and _is_wrapped(layer)):
+                self.classes[layer] = route.patched_class
+        listed = len(report.switched) + len(report.skipped)
+        for label, child in layer.named_children():
+            # The part that fusing bypasses is switched too, for the calls that go through it, but is not listed.
+            is_absorbed = route and route.kind and label == route.kind.absorbs
+            child_report = PatchReport({}, {}) if is_absorbed else report
+            self._visit(f"{name}.{label}".lstrip("."), child, child_report, route.unfused if route else "")
+        if skipped and not operator and listed == len(report.switched) + len(report.skipped):  # No part speaks for it.
+            report.skipped[name] = skipped
+
+    def _judge(self, layer: nn.Module) -> tuple[Route | None, str]:
+        """The layer's route, if it may have one, and what to say if it is not switched."""
+        host = host_of(layer)
+        is_named = is_attention(host) or "sampling_offsets" in layer._modules
+        if label := other_operator(host):
+            return None, f"it is {label}, which patch does not serve. It keeps its own code, and needs no change"
+        if not (is_named or self._may_sample(host)):
+            return None, ""
+        if isinstance(layer, torch.jit.ScriptModule):
+            return None, "it is TorchScript. Patch before scripting or tracing"
+        if "forward" in vars(layer) and not isinstance(layer, Switched):
+            return None, "its forward was replaced on the instance, for example by device hooks. Patch before that"
+        route = route_of(layer, self._backend)
+        return route, why_skipped(route.doubts) if is_named else ""
+
+
+def _is_wrapped(layer: nn.Module) -> bool:
+    return Switched not in type(layer).__bases__ or "forward" in vars(layer)
+
+
+def _check_model(model: Any) -> None:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    for name, layer in model.named_modules():
-        inner = dict(layer.named_children()).get("deformable_attention", layer)
-        samples = any("sampling_offsets" in dict(part.named_children()) for part in (layer, inner))
-        if samples or any(_NAME.search(base.__name__) for base in type(layer).__mro__):
-            yield name, layer
+        held = next(_held_modules(model, "model", depth=3), None)
+        advice = f". Pass `{held}`, or call triton_deform.enable() if its trainer builds a new model" if held else ""
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}{advice}")
 
 
-def _new_class(layer: nn.Module) -> type[nn.Module]:
-    host: Any = type(layer)
-    if isinstance(layer, torch.jit.ScriptModule):
-        raise Unsupported("it is TorchScript: patch before scripting or tracing")
-    if "forward" in vars(layer):
-        raise Unsupported("its forward was replaced on the instance, for example by device hooks: patch before that")
-    reasons = []
-    for kind in KINDS.values():
-        if fits(inspect.unwrap(host.forward), kind):
-            try:
-                prove(layer, kind)
-                return switched_class(host, kind.name)
-            except Unsupported as reason:
-                reasons.append(reason)
-    # Several kinds may fit the signature. One whose trial crashed is the least likely to be the layer's own.
-    unknown = Unsupported("its forward takes other arguments than any known layer's")
-    raise min(reasons, key=lambda reason: reason.__cause__ is not None, default=unknown)
-
-
-def _lines(verb: str, layers: dict[str, str]) -> list[str]:
-    return [f"{verb} {name or 'the model'}: {detail}" for name, detail in layers.items()]
+def _held_modules(wrapper: Any, path: str, depth: int) -> Iterator[str]:
+    """Where a wrapper keeps modules with deformable attention."""
+    for name, item in getattr(wrapper, "__dict__", {}).items():
+        if isinstance(item, nn.Module):
+            if any(is_attention(type(layer)) for layer in item.modules()):
+                yield f"{path}.{name}"
+        elif depth > 1:
+            yield from _held_modules(item, f"{path}.{name}", depth - 1)

@@ -10,6 +10,7 @@ import torch
 
 from tests.integrations.hosts import TABLES, record_operators, sample
 from triton_deform import compat
+from triton_deform.compat.extension import Extension
 
 SHAPES, STARTS = TABLES.values()
 BATCH, STEP = 3, 2  # The extension refuses a batch that its step does not divide.
@@ -37,6 +38,13 @@ CALLS = {
     "core": lambda v, loc, w: compat.ms_deform_attn_core_pytorch(v, SHAPES, loc, w),
     "mmcv": lambda v, loc, w: compat.multi_scale_deformable_attn_pytorch(v, SHAPES, loc, w),
     "transformers": lambda v, loc, w: compat.multi_scale_deformable_attention(v, SHAPES.tolist(), loc, w),
+    "ultralytics": lambda v, loc, w: compat.multi_scale_deformable_attn_pytorch(
+        v, SHAPES.tolist(), loc.flatten(3, 4), w.flatten(3)
+    ),
+    "rfdetr": lambda v, loc, w: compat.ms_deform_attn_core_pytorch(v.permute(0, 2, 3, 1), SHAPES, loc, w.flatten(3)),
+    "rfdetr-export": lambda v, loc, w: compat.ms_deform_attn_core_pytorch(
+        v.permute(0, 2, 3, 1), None, loc.flatten(3, 4), w.flatten(3), value_spatial_shapes_hw=SHAPES.tolist()
+    ),
     "v2": lambda v, loc, w: compat.multi_scale_deformable_attention_v2(
         v, SHAPES, loc.flatten(3, 4), w.flatten(3), [3, 3]
     ),
@@ -96,6 +104,8 @@ def test_bad_input(inputs):
     assert not any(buffer.any() for buffer in buffers)
     with pytest.raises(ValueError, match="method must be 'default' or 'discrete'"):
         compat.multi_scale_deformable_attention_v2(value, SHAPES, locations, weights, [3, 3], "nearest")
+    with pytest.raises(ValueError, match=r"value, with weights of four axes, must have shape \(B, M=2, D, S\)"):
+        compat.ms_deform_attn_core_pytorch(value, SHAPES, locations, weights.flatten(3))
     with pytest.raises(ValueError, match="an extension must be one of"):
         compat.install("mmcv._ext", "mmcv")
     assert "mmcv._ext" not in sys.modules
@@ -122,16 +132,66 @@ def test_packages_without_their_extension(monkeypatch):
     from mmcv import _ext
 
     assert _C.ms_deform_attn_forward is compat.ms_deform_attn_forward
-    nms = _ext.nms  # `mmcv.ops` looks every operator up on import.
-    with pytest.raises(NotImplementedError, match="nms needs a compiled mmcv"):
-        nms()
+    roi_align = _ext.roi_align_forward  # `mmcv.ops` looks every operator up on import.
+    with pytest.raises(NotImplementedError, match="roi_align_forward needs a compiled mmcv"):
+        roi_align()
     compat.uninstall()
     assert not set(compat.EXTENSIONS) & set(sys.modules)
     assert not hasattr(sys.modules["mmcv"], "_ext")
 
 
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    """Writes a package that imports its extension while it is being imported, as detrex does."""
+
+    def write(name, extension, source=None):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "__init__.py").write_text(f"from . import {extension} as extension")
+        if source is not None:
+            (tmp_path / name / f"{extension}.py").write_text(source)
+        monkeypatch.syspath_prepend(tmp_path)
+
+    yield write
+    for folder in tmp_path.iterdir():
+        for name in [name for name in sys.modules if name.partition(".")[0] == folder.name]:
+            del sys.modules[name]
+
+
+@pytest.mark.parametrize("source", [None, "raise ImportError('undefined symbol')"], ids=["missing", "broken"])
+def test_an_extension_that_its_package_imports(package, source):
+    package("detrex", "_C", source)
+    compat.install()
+    assert "detrex" not in sys.modules
+    assert importlib.import_module("detrex").extension.ms_deform_attn_forward is compat.ms_deform_attn_forward
+
+
+def test_an_extension_that_is_built_and_imported_later(package):
+    package("detrex", "_C", "dcnv3_forward, ms_deform_attn_forward = min, max")
+    compat.install()
+    extension = importlib.import_module("detrex").extension
+    assert (extension.dcnv3_forward, extension.ms_deform_attn_forward) == (min, compat.ms_deform_attn_forward)
+    compat.uninstall()
+    assert extension.ms_deform_attn_forward is max
+
+
+def test_an_extension_of_any_package(package, monkeypatch):
+    package("some_checkout", "some_ext")
+    monkeypatch.setitem(compat.EXTENSIONS, ".some_ext", Extension(".some_ext", {"forward": min}))
+    before = list(sys.meta_path)
+    compat.install()
+    assert importlib.import_module("some_checkout").extension.forward is min
+    compat.uninstall()
+    assert sys.meta_path == before and "some_checkout.some_ext" not in sys.modules
+
+
 def test_importing_the_package_loads_and_installs_nothing():
-    script = "import sys, torch; before = set(sys.modules); import triton_deform; print(*set(sys.modules) - before)"
+    script = """
+import sys, torch
+before, hooks = set(sys.modules), (list(sys.meta_path), dict(vars(torch.nn.Module)))
+import triton_deform
+assert hooks == (sys.meta_path, vars(torch.nn.Module))
+print(*set(sys.modules) - before)
+"""
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
     assert "triton_deform.compat" in loaded
     assert not {*compat.EXTENSIONS, "triton", "transformers", "mmcv", "groundingdino", "onnx"} & set(loaded)

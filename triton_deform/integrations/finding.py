@@ -1,0 +1,48 @@
+"""Which classes are deformable layers."""
+
+import inspect
+import re
+from types import FunctionType
+from typing import Any
+
+from triton_deform.integrations.classes import forward_of
+from triton_deform.integrations.reading import is_host_code, names_in, namespaces_of, reached
+from triton_deform.integrations.sampler_trials import may_be_sampler, samples_itself
+
+_ATTENTION = re.compile(r"Deform(able)?Att(n|ention)\w{0,2}$")
+# Operators that sample in another way, by the names of their layers.
+_OTHERS = {
+    re.compile(r"Geometr(y|ic)KernelAttention$"): "geometric kernel attention",
+    re.compile(r"DeformableFeatureAggregation$"): "deformable aggregation",
+    re.compile(r"^DCNv\d|Deform(able)?Conv(\dd)?(Pack)?$"): "deformable convolution",
+}
+
+
+def other_operator(host: type) -> str | None:
+    """The name of what the layer computes, if it is deformable but not this attention."""
+    names = [base.__name__ for base in host.__mro__]
+    return next((label for pattern, label in _OTHERS.items() if any(map(pattern.search, names))), None)
+
+
+def is_attention(host: type) -> bool:
+    """Whether the class has the name or builds the parts of deformable attention."""
+    if any(_ATTENTION.search(base.__name__) for base in host.__mro__):
+        return True
+    names = {name for function in _constructors(host) for name in names_in(function)}
+    return not names.isdisjoint(("sampling_offsets", "deformable_attention"))
+
+
+def may_sample(host: Any) -> bool:
+    """Whether the class may call a sampler, whatever its own name and those of its parts."""
+    named = [function.__globals__.get(name) for function in _constructors(host) for name in names_in(function)]
+    held = [item for item in named if inspect.isfunction(item) and samples_itself(item)]
+    return any(map(may_be_sampler, [*held, *reached([forward_of(host)], namespaces_of(host))]))
+
+
+def _constructors(host: type) -> list[FunctionType]:
+    found = (
+        inspect.unwrap(vars(base)["__init__"])
+        for base in host.__mro__
+        if is_host_code(base) and "__init__" in vars(base)
+    )
+    return [function for function in found if inspect.isfunction(function)]
