@@ -1,4 +1,4 @@
-"""Whole transformers models with random weights, patched against unpatched. Run `python -m bench.models`."""
+"""The hosts' whole models with random weights, patched against unpatched. Run `python -m bench.models`."""
 
 import argparse
 import copy
@@ -14,40 +14,19 @@ from torch import Tensor, nn
 
 import triton_deform
 from bench import meters
+from bench.host_models import MODELS, Loss
 from bench.measure import device_name
 
-GPU_IMAGES = {"deformable-detr": (800, 1333), "rt-detr-v2": (640, 640), "mask2former": (1024, 1024)}
 CPU_IMAGE = (384, 384)
 MIN_SIDE = 128  # RT-DETR picks its 300 queries among the pixels.
 PASSES = ("inference", "training step", "attention layers, forward")
 HEADERS = ("model", "input", "pass", "ms", "patched ms", "speed-up", "peak MB", "patched MB", "rel. error")
-OBJECTS = 5
 
 Step = Callable[[], Any]
+Run = Callable[[nn.Module], Any]  # an inference on one batch
 
 
-def build(name: str) -> nn.Module:
-    """The published architectures, on a ResNet-50 or, for Mask2Former, a Swin-T. Nothing is downloaded."""
-    import transformers as hf
-
-    if name == "deformable-detr":
-        backbone = hf.ResNetConfig(out_indices=[2, 3, 4])
-        return hf.DeformableDetrForObjectDetection(hf.DeformableDetrConfig(backbone_config=backbone))
-    if name == "rt-detr-v2":
-        return hf.RTDetrV2ForObjectDetection(hf.RTDetrV2Config())
-    backbone = hf.SwinConfig(out_indices=[1, 2, 3, 4])
-    return hf.Mask2FormerForUniversalSegmentation(hf.Mask2FormerConfig(backbone_config=backbone))
-
-
-def targets(name: str, pixels: Tensor) -> dict[str, Any]:
-    classes = [torch.zeros(OBJECTS, dtype=torch.long, device=pixels.device) for _ in pixels]
-    if name == "mask2former":
-        masks = [pixels.new_empty(OBJECTS, *pixels.shape[2:]).bernoulli_(0.2) for _ in pixels]
-        return {"mask_labels": masks, "class_labels": classes}
-    return {"labels": [{"class_labels": c, "boxes": pixels.new_empty(OBJECTS, 4).uniform_(0.2, 0.6)} for c in classes]}
-
-
-def layer_calls(model: nn.Module, layers: list[str], pixels: Tensor) -> list[Any]:
+def layer_calls(model: nn.Module, layers: list[str], run: Run) -> list[Any]:
     """The (name, args, kwargs) of each call that an inference makes to these layers."""
     calls: list[Any] = []
     names = {model.get_submodule(name): name for name in layers}
@@ -56,57 +35,65 @@ def layer_calls(model: nn.Module, layers: list[str], pixels: Tensor) -> list[Any
         for layer in names
     ]
     with torch.no_grad():
-        model.eval()(pixels)
+        run(model.eval())
     for hook in hooks:
         hook.remove()
     return calls
 
 
-def steps(model: nn.Module, pixels: Tensor, labels: dict[str, Any], calls: list[Any], bf16: bool) -> list[Step]:
+def steps(model: nn.Module, run: Run, loss_of: Loss, calls: list[Any], device: str, bf16: bool) -> list[Step]:
     """One for each of `PASSES`."""
     # With no learning rate both models keep the same weights, and the step costs the same.
     optimiser = torch.optim.AdamW(model.parameters(), lr=0)
-    autocast = torch.autocast(pixels.device.type, torch.bfloat16, enabled=bf16)
+    autocast = torch.autocast(device, torch.bfloat16, enabled=bf16)
     layers = [(model.get_submodule(name), args, kwargs) for name, args, kwargs in calls]
 
     def infer() -> None:
         with torch.no_grad(), autocast:
-            model(pixels)
+            run(model)
 
     def train() -> None:
         with autocast:
-            loss = model(pixels, **labels).loss
+            loss = loss_of(model)
         loss.backward()
         optimiser.step()
         optimiser.zero_grad()
 
     def attend() -> list[Tensor]:
         with torch.no_grad(), autocast:
-            return [layer(*args, **kwargs)[0] for layer, args, kwargs in layers]
+            outputs = [layer(*args, **kwargs) for layer, args, kwargs in layers]
+        return [output[0] if isinstance(output, tuple) else output for output in outputs]
 
     return [infer, train, attend]
 
 
 def alternate(pair: tuple[Step, Step], device: str, rounds: int) -> list[float]:
-    """Each step's median wall time in ms. They take turns, so that a busy machine slows both alike."""
+    """Each step's median time in ms. They take turns, so that a busy machine slows both alike."""
+    # On one CPU thread, the process's own time leaves out what other programs take.
+    clock = time.process_time if device == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
     synchronize = torch.get_device_module(device).synchronize
     times: tuple[list[float], ...] = ([], [])
     for _ in range(1 + rounds):
         for step, own in zip(pair, times, strict=True):
             synchronize()
-            start = time.perf_counter()
+            start = clock()
             step()
             synchronize()
-            own.append(time.perf_counter() - start)
+            own.append(clock() - start)
     return [statistics.median(own[1:]) * 1e3 for own in times]  # The first round warms up and tunes.
 
 
 def compare(name: str, shape: tuple[int, ...], device: str, bf16: bool, rounds: int) -> list[tuple[Any, ...]]:
     torch.manual_seed(0)
-    host, pixels = build(name).to(device), torch.randn(shape, device=device)
-    patched, labels = copy.deepcopy(host), targets(name, pixels)
-    calls = layer_calls(host, list(triton_deform.patch(patched).switched), pixels)
-    pairs = list(zip(*(steps(model, pixels, labels, calls, bf16) for model in (host, patched)), strict=True))
+    pixels = torch.randn(shape, device=device)
+    host, loss_of = MODELS[name].build(pixels)
+    patched = copy.deepcopy(host.to(device))
+
+    def run(model: nn.Module) -> Any:
+        return MODELS[name].infer(model, pixels)
+
+    calls = layer_calls(host, list(triton_deform.patch(patched).switched), run)
+    pairs = list(zip(*(steps(model, run, loss_of, calls, device, bf16) for model in (host, patched)), strict=True))
     # Whole outputs are no measure: a top-k or a mask threshold turns a rounding into another result.
     outputs = zip(*(attend() for attend in pairs[-1]), strict=True)
     error = torch.stack([(ours - theirs).float().norm() / theirs.float().norm() for theirs, ours in outputs]).max()
@@ -123,7 +110,7 @@ def compare(name: str, shape: tuple[int, ...], device: str, bf16: bool, rounds: 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.models", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=GPU_IMAGES, default=list(GPU_IMAGES))
+    parser.add_argument("--models", nargs="+", choices=MODELS, help="default: all whose packages are installed")
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--dtype", choices=("fp32", "bf16"), default="fp32", help="bf16 runs under autocast")
     parser.add_argument("--batch", type=int, help="default: 2 on a GPU, 1 on a CPU")
@@ -135,15 +122,18 @@ def main() -> None:
         parser.error("--device cuda needs a GPU, and torch sees none")
     if any(count is not None and count < 1 for count in (args.batch, args.rounds)):
         parser.error("--batch and --rounds must be positive")
-    if args.image and any(side < MIN_SIDE or side % 32 for side in args.image) and "rt-detr-v2" in args.models:
-        parser.error(f"rt-detr-v2 needs --image sides that are multiples of 32, from {MIN_SIDE}")
-    if missing := [name for name in ("transformers", "scipy") if find_spec(name) is None]:
-        parser.error(f"the models and their losses need: pip install {' '.join(missing)}")
+    missing = {name: [each for each in model.packages if find_spec(each) is None] for name, model in MODELS.items()}
+    names = args.models or [name for name in MODELS if not missing[name]] or list(MODELS)
+    for name in names:
+        if missing[name]:
+            parser.error(f"{name} needs {' and '.join(missing[name])}, which the extras `models` and `hosts` bring")
+        if MODELS[name].needs_whole_cells and any(side < MIN_SIDE or side % 32 for side in args.image or ()):
+            parser.error(f"{name} needs --image sides that are multiples of 32, from {MIN_SIDE}")
 
     print(f"{device_name(args.device)}, torch {torch.__version__}, {args.dtype}\n", flush=True)
     rows = []
-    for name in args.models:
-        shape = (args.batch or (2 if gpu else 1), 3, *(args.image or (GPU_IMAGES[name] if gpu else CPU_IMAGE)))
+    for name in names:
+        shape = (args.batch or (2 if gpu else 1), 3, *(args.image or (MODELS[name].gpu_image if gpu else CPU_IMAGE)))
         rows += compare(name, shape, args.device, args.dtype == "bf16", args.rounds or (20 if gpu else 5))
     print(tabulate(rows, HEADERS, tablefmt="github", floatfmt=("", "", "", ".1f", ".1f", ".2f", ".0f", ".0f", ".0e")))
 

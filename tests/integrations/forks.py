@@ -293,5 +293,16 @@ class InlineSampling(hosts.MSDeformAttn):
         return read.sum(-1).transpose(1, 2) / self.n_points
 
 
+def warp(image, x, y, gain):
+    return gain * F.grid_sample(image, torch.stack([x, y], -1), align_corners=False).sum(1, True)
+
+
+class Warping(nn.Module):
+    """It has nothing to do with attention, but its helper has a sampler's signature."""
+
+    def forward(self, image):
+        return F.relu(warp(image, image[:, 0], image[:, 1], image))
+
+
 class GeometryKernelAttention(nn.Module):
     pass

@@ -115,6 +115,17 @@ def test_the_first_call_may_be_compiled():
         torch.testing.assert_close(output, layer(**arguments))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_other_users_of_grid_sample_are_not_disturbed(caplog):
+    layer, image = forks.Warping(), torch.randn(1, 2, 3, 4)
+    expected = layer(image)
+    enable()
+    scripted = torch.jit.script(layer)
+    assert torch.equal(layer(image), expected) and torch.equal(scripted(image), expected)
+    assert not caplog.messages
+    assert list(patch(nn.Sequential(layer, scripted, hosts.Mmcv())).switched) == ["2"]
+
+
 class Fixed(nn.Module):
     def __init__(self):
         super().__init__()

@@ -37,7 +37,7 @@ DOUBTFUL = {
     forks.ThroughSuper: "takes other arguments",
     forks.ThroughModule: "uses `gain`",
     forks.ThroughBase: "uses `gain`",
-    forks.ThroughStaticMethod: "uses `gain`",
+    forks.ThroughStaticMethod: "uses `sampler`",
     forks.GatedDFine: "uses `gain`",
     forks.Holding: "uses `sampler`",
     forks.WrappedCore: "uses `ms_deformable_attn_core`",

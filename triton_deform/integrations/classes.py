@@ -3,6 +3,7 @@
 Changing the class, and nothing in the instance, keeps parameters, hooks, `isinstance` checks and replicas intact.
 """
 
+import inspect
 from typing import Any
 
 from torch import nn
@@ -30,7 +31,7 @@ def host_of(layer: nn.Module) -> Any:
 
 
 def forward_of(host: Any) -> Forward:
-    return original(host.forward)
+    return original(inspect.getattr_static(host, "forward"))
 
 
 def switched_class(host: type, overrides: dict[type, dict[str, Any]], backend: Backend) -> type[nn.Module]:

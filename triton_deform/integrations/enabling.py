@@ -70,12 +70,12 @@ def disable() -> None:
     """Undo `enable`. Models that were given to `patch` stay switched."""
     global _session
     if _session is not None:
-        _session, ended = None, _session
-        ended.undo.close()
+        _session.undo.close()
+        _session = None
 
 
-def _subclasses(base: type) -> Iterator[type]:
-    for subclass in type.__subclasses__(base):
+def _subclasses(base: type[nn.Module]) -> Iterator[type]:
+    for subclass in base.__subclasses__():
         yield subclass
         yield from _subclasses(subclass)
 
@@ -91,12 +91,16 @@ def _dispatch(session: _Session, base: type, name: str) -> None:
     if not isinstance(method, FunctionType) or original(method) is not method or not is_host_code(base):
         return
 
-    @functools.wraps(method)
-    def dispatch(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        return _overrides[_route_index(id(layer))].get(base, {}).get(name, method)(layer, *args, **kwargs)
+    overrides, route_index, address_of = _overrides, _route_index, id
 
-    originals[dispatch] = method  # type: ignore[index]
-    assign(session.undo, base, **{name: dispatch})
+    def dispatch(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return overrides[route_index(address_of(layer))].get(base, {}).get(name, method)(layer, *args, **kwargs)
+
+    # `torch.jit.script` compiles the source of the wrapped method with the globals of the wrapper.
+    wrapper = FunctionType(dispatch.__code__, method.__globals__, closure=dispatch.__closure__)
+    functools.update_wrapper(wrapper, method)
+    originals[wrapper] = method
+    assign(session.undo, base, **{name: wrapper})
 
 
 def _route_index(address: int) -> int:

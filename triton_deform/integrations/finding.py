@@ -7,9 +7,10 @@ from typing import Any
 
 from triton_deform.integrations.classes import forward_of
 from triton_deform.integrations.reading import is_host_code, names_in, namespaces_of, reached
-from triton_deform.integrations.sampler_trials import may_be_sampler, samples_itself
+from triton_deform.integrations.sampler_trials import ENTRY_POINTS, may_be_sampler, samples_itself
 
 _ATTENTION = re.compile(r"Deform(able)?Att(n|ention)\w{0,2}$")
+_SUMS = frozenset({"sum", "einsum", "matmul", "bmm", *ENTRY_POINTS})
 # Operators that sample in another way, by the names of their layers.
 _OTHERS = {
     re.compile(r"Geometr(y|ic)KernelAttention$"): "geometric kernel attention",
@@ -35,8 +36,13 @@ def is_attention(host: type) -> bool:
 def may_sample(host: Any) -> bool:
     """Whether the class may call a sampler, whatever its own name and those of its parts."""
     named = [function.__globals__.get(name) for function in _constructors(host) for name in names_in(function)]
-    held = [item for item in named if inspect.isfunction(item) and samples_itself(item)]
-    return any(map(may_be_sampler, [*held, *reached([forward_of(host)], namespaces_of(host))]))
+    functions = [*filter(inspect.isfunction, named), *reached([forward_of(host)], namespaces_of(host))]
+    return any(_samples_and_sums(function) and may_be_sampler(function) for function in functions)
+
+
+def _samples_and_sums(function: FunctionType) -> bool:
+    """Losses, warps and augmentations call `grid_sample` too, but do not add the samples up."""
+    return samples_itself(function) and not _SUMS.isdisjoint(names_in(function))
 
 
 def _constructors(host: type) -> list[FunctionType]:

@@ -1,7 +1,7 @@
 """Run a host's code and ours on the same trial call, and compare their outputs and gradients."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -34,7 +34,7 @@ def isolated(task: Callable[[], Result]) -> Result:
         return thread.submit(seeded).result()
 
 
-def results(function: Callable[..., Any], call: Call, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+def results(function: Callable[..., Any], call: Call, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The outputs of `function(**call)`, and the gradient of every input and parameter. Empty if it returns None."""
     sources: dict[str, Tensor] = {}
 
@@ -50,8 +50,8 @@ def results(function: Callable[..., Any], call: Call, parameters: dict[str, Tens
         return {}
     sources |= parameters
     outputs = returned if isinstance(returned, tuple) else (returned,)
-    loss = sum((output.flatten() * torch.arange(output.numel()).cos()).sum() for output in outputs)
-    grads = torch.autograd.grad(loss, list(sources.values()), materialize_grads=True)
+    losses = [(output.flatten() * torch.arange(output.numel()).cos()).sum() for output in outputs]
+    grads = torch.autograd.grad(losses, list(sources.values()), materialize_grads=True)
     labels = [f"output {index}" for index in range(len(outputs))] if returned is outputs else ["output"]
     labels += [f"gradient of {name}" for name in sources]
     return dict(zip(labels, (*outputs, *grads), strict=True))

@@ -37,10 +37,9 @@ _SAMPLER_NAME = re.compile(r"deform(able)?_?att", re.IGNORECASE)
 
 def samples_itself(function: FunctionType) -> bool:
     """Whether it calls `grid_sample` or an extension, or has a sampler's name."""
-    if not is_host_code(function):
-        return function.__module__.startswith(("triton_deform.compat", "triton_deform.functional"))
-    named = _SAMPLER_NAME.search(function.__name__) is not None
-    return named or not {"grid_sample", ENTRY_POINTS[0]}.isdisjoint(names_in(function))
+    if function.__module__ == compat.MSDeformAttnFunction.__module__ or _SAMPLER_NAME.search(function.__name__):
+        return True
+    return is_host_code(function) and not {"grid_sample", ENTRY_POINTS[0]}.isdisjoint(names_in(function))
 
 
 def may_be_sampler(item: Any, is_method: bool = False) -> bool:

@@ -16,9 +16,14 @@ from PIL import Image, ImageDraw
 SIDE, CLASSES = 128, ("red", "green")
 
 
+def environment(folder):
+    """The variables that keep the hosts offline, and their settings in `folder`."""
+    switches = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    return switches | {"NO_ALBUMENTATIONS_UPDATE": "1", "YOLO_CONFIG_DIR": str(folder), "RF_HOME": str(folder)}
+
+
 def switch_off_network(folder):
-    os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_CONFIG_DIR=str(folder), RF_HOME=str(folder))
-    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", NO_ALBUMENTATIONS_UPDATE="1")
+    os.environ.update(environment(folder))
     settings = Path(folder, "Ultralytics")
     settings.mkdir(parents=True, exist_ok=True)
     # ultralytics downloads this font unless it is there.
