@@ -116,8 +116,10 @@ def _mmdet(pixels: Tensor) -> tuple[nn.Module, Loss]:
 
     init_default_scope("mmdet")
     config = Config.fromfile(Path(mmdet.__file__).parent / ".mim/configs/dino/dino-4scale_r50_8xb2-12e_coco.py")
-    samples = _mmdet_samples(pixels)
-    return registry.MODELS.build(config.model), lambda model: model.parse_losses(model(pixels, samples, mode="loss"))[0]
+    config.model.backbone.init_cfg = None  # It names weights to download.
+    detector, samples = registry.MODELS.build(config.model), _mmdet_samples(pixels)
+    detector.init_weights()
+    return detector, lambda model: model.parse_losses(model(pixels, samples, mode="loss"))[0]
 
 
 _TRANSFORMERS = ("transformers", "scipy")
