@@ -13,9 +13,9 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import triton_deform
-from bench import meters
 from bench.host_models import MODELS, Loss
-from bench.measure import device_name
+from triton_deform.comparison import meters
+from triton_deform.comparison.measure import device_name
 
 CPU_IMAGE = (384, 384)
 MIN_SIDE = 128  # RT-DETR picks its 300 queries among the pixels.
