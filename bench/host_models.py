@@ -112,8 +112,9 @@ def _mmdet(pixels: Tensor) -> tuple[nn.Module, Loss]:
         triton_deform.compat.install("mmcv._ext")
     import mmdet
     from mmdet import registry
-    from mmengine import Config, init_default_scope
+    from mmengine import Config, MMLogger, init_default_scope
 
+    MMLogger.get_current_instance().setLevel("ERROR")  # It would list every parameter.
     init_default_scope("mmdet")
     config = Config.fromfile(Path(mmdet.__file__).parent / ".mim/configs/dino/dino-4scale_r50_8xb2-12e_coco.py")
     config.model.backbone.init_cfg = None  # It names weights to download.

@@ -68,6 +68,19 @@ def OnlyInFloat32(self, value, shapes, starts, locations, weights):
 
 
 @with_core
+def ScaledInFloat32(self, value, shapes, starts, locations, weights):
+    return sample(value, shapes, locations, weights * (2 if value.dtype == torch.float32 else 1))
+
+
+@with_core
+def UnscaledInFloat32(self, value, shapes, starts, locations, weights):
+    weights = weights * 2
+    if value.dtype != torch.float32:
+        weights = weights / 2
+    return sample(value, shapes, locations, weights)
+
+
+@with_core
 def OnlyOnGpus(self, value, shapes, starts, locations, weights):
     return sample(value, shapes, locations.sigmoid() if value.is_cuda else locations, weights)
 
@@ -228,7 +241,7 @@ class Unrecognisable(nn.Module):
         return sample(value.unflatten(-1, (2, -1)), hosts.TABLES["spatial_shapes"], torch.stack([x, y], -1), weights)
 
 
-def sample_with(value, shapes, locations, weights, align_corners=False):
+def sample_with(value, shapes, locations, weights, im2col_step=64, align_corners=False):
     return (
         torch.stack(
             [

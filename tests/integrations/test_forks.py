@@ -20,6 +20,8 @@ DOUBTFUL = {
     forks.ClampedValues: "differs",
     forks.OnlyWithoutGradients: "has a branch at line",
     forks.OnlyInFloat32: "has a branch at line",
+    forks.ScaledInFloat32: "has a branch at line",
+    forks.UnscaledInFloat32: "has a branch at line",
     forks.OnlyOnGpus: "has a branch at line",
     forks.GlobalGain: "uses `SETTINGS`",
     forks.Collecting: "uses `SEEN`",
@@ -148,6 +150,15 @@ def test_a_sampler_that_always_returns_fp32_still_does():
     output, operators = record_operators(lambda: layer(**arguments))
     assert (output.dtype, operators) == (torch.float32, [PLAIN])
     torch.testing.assert_close(output, host(**arguments))
+
+
+@pytest.mark.parametrize("build", [forks.GatedDFine, hosts.DFine])
+def test_shapes_can_be_inferred_on_the_meta_device(build):
+    with torch.device("meta"):
+        layer = build()
+        value = hosts.split_levels(torch.empty(3, 18, 2, 4), shapes := [(4, 3), (2, 3)])
+        patch(layer)
+        assert layer(torch.empty(3, 5, 8), torch.empty(3, 5, 1, 4), value, shapes).shape == (3, 5, 8)
 
 
 def instance_forward():

@@ -1,6 +1,6 @@
 """The Python functions that hosts call, under the hosts' names."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 
 import torch
 from torch import Tensor
@@ -21,8 +21,8 @@ def sample_any_layout(
     backend: Backend = "auto",
 ) -> Tensor:
     """`ms_deform_attn`, where the L and P axes may be one axis of the weights, or of the locations and the weights."""
-    if points is None and _has_rank(weights, 4) and len(shapes):
-        if _has_rank(locations, 5):
+    if points is None and _has_rank(weights, 4):
+        if _has_rank(locations, 5) and isinstance(shapes, Sized) and len(shapes):
             points = [locations.shape[3] // len(shapes)] * len(shapes)
         elif _has_rank(locations, 6):
             points, locations = [locations.shape[4]] * locations.shape[3], locations.flatten(3, 4)

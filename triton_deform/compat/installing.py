@@ -15,6 +15,7 @@ from triton_deform.compat.extension import Extension
 
 EXTENSIONS = {extension.name: extension for file in (ms_deform_attn, mmcv) for extension in file.EXTENSIONS}
 
+_ABSENT = object()
 _installed = ExitStack()
 
 
@@ -53,11 +54,18 @@ def install_until(undo: ExitStack, names: Sequence[str]) -> None:
 def assign(undo: ExitStack, owner: Any, /, **attributes: Any) -> None:
     """Set attributes of a module or a class until `undo` closes."""
     for name, attribute in attributes.items():
-        if name not in vars(owner):
-            undo.callback(delattr, owner, name)
-        elif vars(owner)[name] is not attribute:
-            undo.callback(setattr, owner, name, vars(owner)[name])
-        setattr(owner, name, attribute)
+        if (before := vars(owner).get(name, _ABSENT)) is not attribute:
+            undo.callback(_put_back, owner, name, attribute, before)
+            setattr(owner, name, attribute)
+
+
+def _put_back(owner: Any, name: str, ours: Any, before: Any) -> None:
+    if vars(owner).get(name) is not ours:  # Someone else has set it since.
+        return
+    if before is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, before)
 
 
 class _Importer(MetaPathFinder, Loader):

@@ -3,7 +3,6 @@
 import dis
 import re
 import sys
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
@@ -66,21 +65,27 @@ def check_branches(
     for code, made in moves.items():
         flow = _Flow(code, made)
         unexplained = set(range(len(flow.steps))) - flow.successors.keys() - flow.cut_off()
+        skipped = set[int]()  # what ran in the trials, and would not on another device
         for jump, missed in flow.one_way_jumps():
             names, strings = flow.condition(jump)
             is_for_host_device = "device" in names and bool(strings) and strings <= set(HOST_DEVICES)
             is_settled = code in fed and flow.tests_for_none(jump)
             if flow.only_checks(jump, missed) or is_for_host_device or is_settled or _among(names, pinned):
                 unexplained -= flow.unrun_from(missed)
-            elif not (_among(names, expected) or any(map(MACHINE.fullmatch, names))):
+            elif _among(names, expected) or any(map(MACHINE.fullmatch, names)):
+                skipped.update(range(jump + 1, missed))
+            else:
                 raise flow.doubt(jump)
-        for index in sorted(unexplained):
-            step, name = flow.steps[index], flow.steps[index].argval
-            is_unknown = step.opcode in dis.hasname and not (
-                name in expected or MACHINE.fullmatch(name) or _CASTS.fullmatch(name)
-            )
-            if is_unknown or step.opname.startswith(_ARITHMETIC):
+        for index in sorted(unexplained | skipped):
+            if not _at_most_casts(flow.steps[index], expected):
                 raise flow.doubt(index)
+
+
+def _at_most_casts(step: dis.Instruction, expected: Collection[str]) -> bool:
+    if step.opcode in dis.hasname:
+        return step.argval in expected or any(words.fullmatch(step.argval) for words in (MACHINE, _CASTS))
+    is_number = step.opname.endswith(("_CONST", "_INT")) and type(step.argval) in (int, float)
+    return not (is_number or step.opname.startswith(_ARITHMETIC))
 
 
 def _among(names: set[str], allowed: Collection[str]) -> bool:
@@ -95,12 +100,11 @@ class _Flow:
         # An instruction also answers for the prefixes before it.
         ends = pairwise([-2, *(step.offset for step in self.steps)])
         self.at = {offset: index for index, (start, end) in enumerate(ends) for offset in range(start + 1, end + 1)}
-        self.successors: dict[int, set[int]] = defaultdict(set)
+        self.successors: dict[int, set[int]] = {}  # for each instruction that ran
         for source, target in moves:
             first, second = self.at[source], self.at.get(target, len(self.steps))
-            self.successors[first] |= {second} - {first}
-            self.successors[second] |= set()
-        self.successors = dict(self.successors)
+            self.successors.setdefault(first, set()).update({second} - {first})
+            self.successors.setdefault(second, set())
 
     def ways_on(self, index: int) -> set[int]:
         step = self.steps[index]

@@ -100,7 +100,7 @@ def attend_boxes(
     shape = (*query.shape[:2], value.shape[2], sum(points))
     scale, offset_scale = scale.to(query.dtype), layer.offset_scale
     if min(points) == max(points):
-        offset_scale *= points[0]
+        offset_scale = offset_scale * points[0]
     else:
         scale = torch.cat([part * count for part, count in zip(scale.split(list(points)), points, strict=True)])
     offsets, logits = (
@@ -127,10 +127,13 @@ def for_each_query(references: Tensor, query: Tensor) -> Tensor:
     )
 
 
+def is_autocast(tensor: Tensor) -> bool:
+    return not tensor.is_meta and torch.is_autocast_enabled(tensor.device.type)
+
+
 def like_grid_sample(sampled: Tensor, logits: Tensor) -> Tensor:
     """Give samples the dtype of a host that no projection follows. Autocast runs its `grid_sample` in fp32."""
-    widened = torch.is_autocast_enabled(sampled.device.type)
-    return sampled.to(torch.promote_types(sampled.dtype, torch.float32 if widened else logits.dtype))
+    return sampled.to(torch.promote_types(sampled.dtype, torch.float32 if is_autocast(sampled) else logits.dtype))
 
 
 def by_level(value: Tensor, sizes: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:

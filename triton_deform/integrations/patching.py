@@ -49,24 +49,14 @@ def patch(model: nn.Module, *, backend: Backend = "auto") -> PatchReport:
 def unpatch(model: nn.Module) -> list[str]:
     """Undo `patch`. Returns the names of the layers that were switched back."""
     _check_model(model)
-    layers = _patched_layers(model)
+    layers: dict[str, Any] = {name: layer for name, layer in model.named_modules() if isinstance(layer, Switched)}
     for name, layer in layers.items():
         if _is_wrapped(layer):
             raise ValueError(f"{name or 'the model'} was wrapped after patching: remove that wrapper before unpatching")
-    parts = bypassed_parts(model)
+    absorbed = {layer._modules.get(kind.absorbs) for layer in layers.values() for kind in KINDS if kind.absorbs}
     for layer in layers.values():
         layer.__class__ = host_of(layer)
-    return [name for name, layer in layers.items() if layer not in parts]
-
-
-def bypassed_parts(model: nn.Module) -> set[nn.Module]:
-    """The submodules whose work a fused layer does itself. A hook on one takes that layer down to its sampler."""
-    names = {kind.absorbs for kind in KINDS}
-    return {part for layer in _patched_layers(model).values() for name, part in layer.named_children() if name in names}
-
-
-def _patched_layers(model: nn.Module) -> dict[str, Any]:
-    return {name: layer for name, layer in model.named_modules() if isinstance(layer, Switched)}
+    return [name for name, layer in layers.items() if layer not in absorbed]
 
 
 class _Survey:

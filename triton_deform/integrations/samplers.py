@@ -10,7 +10,7 @@ from torch import Tensor
 from triton_deform.compat.functions import sample_any_layout
 from triton_deform.functional import Backend
 from triton_deform.integrations.joining import joined
-from triton_deform.integrations.kinds import HOST_DEVICES, Call, Unsupported
+from triton_deform.integrations.kinds import HOST_DEVICES, Call, Unsupported, is_autocast
 
 # How hosts lay out the value, from and to our (B, S, M, D).
 PIXELS_FIRST, PIXELS_LAST, BY_LEVEL = "(B, S, M, D)", "(B, M, D, S)", "a (B, M, D, H·W) for each level"
@@ -101,7 +101,8 @@ class Sampler:
                 backend,
             )
             like = value.dtype if is_compiled else torch.promote_types(value.dtype, weights.dtype)
-            if autocast_dtype is not None and like != torch.float64 and torch.is_autocast_enabled(value.device.type):
+            if autocast_dtype is not None and like != torch.float64 and is_autocast(value):
+                # Discrete sampling has no `grid_sample`, and autocast widens a sum only on a GPU.
                 like = like if discrete and not value.is_cuda else autocast_dtype
             return output.to(dtype or like)
 

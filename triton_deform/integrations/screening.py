@@ -31,14 +31,15 @@ def screen(function: FunctionType, expected: Collection[str], layer: nn.Module |
     def doubt(finding: str) -> Unsupported:
         return Unsupported(f"{outer.co_name}() {finding}")
 
-    constants: list[Any] = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
+    constants: list[Any] = [parameter.default for parameter in parameters if parameter.name not in expected]
     for code in codes(outer):
-        owner, previous = None, None
+        owner, is_context = None, False  # An autograd Function keeps what its backward pass needs in `ctx`.
         for step in _deciding_steps(code):
             name, item = step.argval, None
             if step.opname in _CONSTANT_LOADS:
                 constants.append(name)
-            elif step.opname in _EFFECTS and previous != "ctx":
+            elif step.opname in _EFFECTS and not is_context:
                 raise doubt(f"changes `{name}`")
             elif "WITH" in step.opname:
                 raise doubt("has a `with` block")
@@ -58,7 +59,7 @@ def screen(function: FunctionType, expected: Collection[str], layer: nn.Module |
                 raise doubt(f"uses `{name}`")
             elif keywords and step.opcode in (*dis.haslocal, *dis.hasfree) and keywords in _flatten(name):
                 raise doubt(f"reads **{keywords}")
-            owner, previous = item, _flatten(name)[-1:] == ["ctx"] and "ctx"
+            owner, is_context = item, _flatten(name)[-1:] == ["ctx"]
     for constant in _flatten(tuple(constants)):
         if isinstance(constant, (int, float)) and constant not in NUMBERS:
             raise doubt(f"uses the number {constant}")

@@ -4,7 +4,7 @@ import functools
 import inspect
 import threading
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from torch import nn
 
@@ -61,7 +61,7 @@ def route_of(layer: nn.Module, backend: Backend) -> Route:
 
 
 def check_backend(backend: Backend) -> None:
-    if backend not in ("auto", "triton", "torch"):
+    if backend not in get_args(Backend):
         raise ValueError(f"backend must be 'auto', 'triton' or 'torch', got {backend!r}")
 
 
