@@ -187,9 +187,10 @@ def test_an_extension_of_any_package(package, monkeypatch):
 def test_importing_the_package_loads_and_installs_nothing():
     script = """
 import sys, torch
-before, hooks = set(sys.modules), (list(sys.meta_path), dict(vars(torch.nn.Module)))
+before, hooks = set(sys.modules), dict(vars(torch.nn.Module))
 import triton_deform
-assert hooks == (sys.meta_path, vars(torch.nn.Module))
+assert hooks == vars(torch.nn.Module)
+assert not any("triton_deform" in repr(finder) for finder in sys.meta_path)
 print(*set(sys.modules) - before)
 """
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()

@@ -1,9 +1,11 @@
 """`enable` and `disable`."""
 
 import copy
+import gc
 import importlib.util
 import pickle
 import sys
+import weakref
 
 import pytest
 import torch
@@ -45,6 +47,15 @@ def test_layers_are_switched_whenever_they_were_made_and_pickle_without_us(build
     disable()
     assert operators_of(layer) == []
     assert classes == {base: vars(base) for base in classes}
+
+
+def test_no_layer_is_kept_alive():
+    enable()
+    layer = hosts.Mmcv()
+    assert operators_of(layer) == [FUSED]
+    reference, layer = weakref.ref(layer), None
+    gc.collect()
+    assert reference() is None
 
 
 def test_a_host_that_is_imported_later():

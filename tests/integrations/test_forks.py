@@ -121,6 +121,13 @@ def test_a_forks_state_stays_its_own(monkeypatch):
     assert len(forks.SEEN) == 1
 
 
+def test_a_sampler_that_is_replaced_before_patching_is_checked_anew(monkeypatch):
+    assert patch(hosts.MSDeformAttn()).switched == {"": FUSED}
+    monkeypatch.setattr(hosts, "sample", forks.swapped_sides)
+    with pytest.raises(ValueError, match=r"swapped_sides\(\) computes something else"):
+        patch(hosts.MSDeformAttn())
+
+
 def test_a_call_unlike_the_trials_goes_to_the_hosts_sampler():
     host = forks.Holding()
     layer, arguments = copy.deepcopy(host), hosts.arguments(host)

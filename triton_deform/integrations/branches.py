@@ -10,7 +10,7 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from triton_deform.integrations.kinds import HOST_DEVICES, Unsupported
-from triton_deform.integrations.reading import codes, instructions
+from triton_deform.integrations.reading import codes, instructions, operands
 
 # What a question about the device or the dtype is made of. Trials run in fp64 on a CPU, so they get only one answer.
 MACHINE = re.compile(r"is_available|is_(cuda|mlu|npu)|IS_(CUDA|MLU|NPU)_AVAILABLE|dtype")
@@ -151,11 +151,11 @@ class _Flow:
         """The names, but for `self`, and the strings in the condition that ends at this jump."""
         names, strings = set[str](), set[str]()
         for step in reversed(self.steps[:jump]):
-            words = step.argval if isinstance(step.argval, (tuple, frozenset)) else [step.argval]
+            words = operands(step)
             if step.opcode in dis.hasconst:
                 strings.update(word for word in words if isinstance(word, str))
             elif "LOAD_" in step.opname and "INT" not in step.opname:
-                names.update(list(words)[-1:] if step.opname.startswith("STORE_") else words)  # Some do both.
+                names.update(words[-1:] if step.opname.startswith("STORE_") else words)  # Some do both.
             if "JUMP" in step.opname or step.opname.startswith(("STORE_", "POP_TOP", "RETURN_", "RAISE_")):
                 break
         return names - {"self"}, strings

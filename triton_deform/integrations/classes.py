@@ -3,14 +3,11 @@
 Changing the class, and nothing in the instance, keeps parameters, hooks, `isinstance` checks and replicas intact.
 """
 
-import inspect
 from typing import Any
 
 from torch import nn
 
 from triton_deform.functional import Backend
-from triton_deform.integrations.kinds import Forward
-from triton_deform.integrations.reading import original
 
 
 class Switched:
@@ -28,10 +25,6 @@ class Switched:
 
 def host_of(layer: nn.Module) -> Any:
     return layer._triton_deform[0] if isinstance(layer, Switched) else type(layer)
-
-
-def forward_of(host: Any) -> Forward:
-    return original(inspect.getattr_static(host, "forward"))
 
 
 def switched_class(host: type, overrides: dict[type, dict[str, Any]], backend: Backend) -> type[nn.Module]:

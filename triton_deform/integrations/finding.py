@@ -5,8 +5,7 @@ import re
 from types import FunctionType
 from typing import Any
 
-from triton_deform.integrations.classes import forward_of
-from triton_deform.integrations.reading import is_host_code, names_in, namespaces_of, reached
+from triton_deform.integrations.reading import is_host_code, names_in, reached_from_forward
 from triton_deform.integrations.sampler_trials import ENTRY_POINTS, may_be_sampler, samples_itself
 
 _ATTENTION = re.compile(r"Deform(able)?Att(n|ention)\w{0,2}$")
@@ -36,7 +35,7 @@ def is_attention(host: type) -> bool:
 def may_sample(host: Any) -> bool:
     """Whether the class may call a sampler, whatever its own name and those of its parts."""
     named = [function.__globals__.get(name) for function in _constructors(host) for name in names_in(function)]
-    functions = [*filter(inspect.isfunction, named), *reached([forward_of(host)], namespaces_of(host))]
+    functions = [*filter(inspect.isfunction, named), *reached_from_forward(host)]
     return any(_samples_and_sums(function) and may_be_sampler(function) for function in functions)
 
 

@@ -16,10 +16,10 @@ from torch import nn
 
 from triton_deform.functional import Backend
 from triton_deform.integrations.branches import Moves, check_branches, recording
-from triton_deform.integrations.classes import forward_of, host_of, switched_class
+from triton_deform.integrations.classes import host_of, switched_class
 from triton_deform.integrations.kinds import PROJECTIONS, Forward, Kind, Unsupported, noise
 from triton_deform.integrations.probing import compare, failure, results
-from triton_deform.integrations.reading import content, is_host_code, original, reached
+from triton_deform.integrations.reading import content, forward_of, is_host_code, original, reached
 from triton_deform.integrations.redirecting import Redirection, copy_function, is_sampler
 from triton_deform.integrations.screening import screen
 

@@ -62,14 +62,22 @@ def instructions(code: CodeType) -> list[dis.Instruction]:
     return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
 
 
+def operands(step: dis.Instruction) -> list[Any]:
+    """Some instructions name two variables, and some constants hold several values."""
+    return list(step.argval) if isinstance(step.argval, (tuple, frozenset)) else [step.argval]
+
+
 def content(cell: CellType) -> Any:
     with suppress(ValueError):  # It is empty while the enclosing function or class body is still running.
         return cell.cell_contents
 
 
-def namespaces_of(host: type) -> list[Mapping[str, Any]]:
-    """The attributes of a host's class and of its bases, in the order of resolution."""
-    return [vars(base) for base in host.__mro__ if is_host_code(base)]
+def forward_of(host: type) -> Any:
+    return original(inspect.getattr_static(host, "forward"))
+
+
+def reached_from_forward(host: type) -> list[FunctionType]:
+    return reached([forward_of(host)], [vars(base) for base in host.__mro__ if is_host_code(base)])
 
 
 def reached(

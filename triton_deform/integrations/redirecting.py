@@ -6,6 +6,7 @@ and that private name is all that the host's module gains.
 
 import dis
 import functools
+import inspect
 import itertools
 from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
@@ -16,7 +17,14 @@ from torch import nn
 from triton_deform.functional import Backend
 from triton_deform.integrations import reading
 from triton_deform.integrations.kinds import Unsupported
-from triton_deform.integrations.reading import ATTRIBUTE_LOADS, is_host_code, names_in, original, reached
+from triton_deform.integrations.reading import (
+    ATTRIBUTE_LOADS,
+    is_host_code,
+    names_in,
+    original,
+    reached,
+    reached_from_forward,
+)
 from triton_deform.integrations.sampler_trials import may_be_sampler, prove_sampler, samples_itself
 from triton_deform.integrations.samplers import Sampler
 
@@ -40,7 +48,7 @@ class Redirection:
         self._backend, self._done = backend, dict[Any, Any]()
         self.held: dict[str, str] = {}  # the private name of each attribute of the layer that holds a sampler
 
-        functions = reached([_definitions(host, "forward")[0][1]], reading.namespaces_of(host))
+        functions = reached_from_forward(host)
         names = ["forward", *(name for function in functions if is_host_code(function) for name in names_in(function))]
         for name in dict.fromkeys(names):
             self._redirect_held(layer, host, name)
@@ -75,7 +83,7 @@ class Redirection:
             self.samplers.append(verdict.name)
             otherwise = verdict.function if self._backend else functools.partial(_refuse, verdict)
             sample = verdict.replacement(self._backend or "torch", otherwise)
-            return type(item.__name__, (_StandIn,), {"apply": staticmethod(sample)}) if verdict.is_compiled else sample
+            return type(item.__name__, (), {"apply": staticmethod(sample)}) if verdict.is_compiled else sample
         doubts = len(self.doubts)
         new = self._copy(item) if isinstance(item, FunctionType) else item
         if verdict and new is item and doubts == len(self.doubts):
@@ -94,10 +102,8 @@ class Redirection:
 
     def _redirect_held(self, layer: nn.Module, host: type, name: str) -> None:
         """The attribute stays as it is, because it is pickled. Copies read it through a private property."""
-        static = next(
-            (item.__func__ for _, item in _definitions(host, name)[:1] if isinstance(item, staticmethod)), None
-        )
-        held = vars(layer).get(name, static)
+        inherited = inspect.getattr_static(host, name, None)
+        held = vars(layer).get(name, inherited.__func__ if isinstance(inherited, staticmethod) else None)
         function = held.func if isinstance(held, functools.partial) else held
         if self._accepts(held) and (new := self.redirected(function)) is not original(function):
             replacements = _held_replacements.setdefault(str(self._backend), {})
@@ -149,10 +155,6 @@ class Redirection:
         return _Namespace(_triton_deform_rest=item, **entries) if entries else item
 
 
-class _StandIn:
-    """In place of an extension's autograd Function."""
-
-
 class _Namespace(SimpleNamespace):
     def __getattr__(self, name: str) -> Any:
         return getattr(self._triton_deform_rest, name)
@@ -171,11 +173,16 @@ def is_sampler(held: Any) -> bool:
     return isinstance(_verdict(held.func if isinstance(held, functools.partial) else held, False), Sampler)
 
 
-@functools.cache
 def _verdict(item: Any, is_method: bool) -> Sampler | str | None:
     """A sampler that we can replace, the reason why we cannot, or None for a function that is no sampler."""
+    return _tried(item, is_method, tuple(reached([item]))) if may_be_sampler(item, is_method) else None
+
+
+@functools.cache
+def _tried(item: Any, is_method: bool, helpers: tuple[FunctionType, ...]) -> Sampler | str:
+    """It is tried again once one of its `helpers` has been replaced."""
     try:
-        return prove_sampler(item, is_method) if may_be_sampler(item, is_method) else None
+        return prove_sampler(item, is_method)
     except Unsupported as reason:
         return f"its sampler {reason}"
 
@@ -208,10 +215,8 @@ def _uses(function: FunctionType) -> dict[str, set[str]]:
             if step.opname == "LOAD_GLOBAL":
                 uses[step.argval].add("namespace" if after.opname in ATTRIBUTE_LOADS else "global")
             elif step.opcode in dis.hasname:
-                owner = (
-                    before.argval[-1] if "FAST" in before.opname and isinstance(before.argval, tuple) else before.argval
-                )
-                uses[step.argval].add("of the layer" if step.opname in ATTRIBUTE_LOADS and owner == "self" else "other")
+                is_own = step.opname in ATTRIBUTE_LOADS and reading.operands(before)[-1:] == ["self"]
+                uses[step.argval].add("of the layer" if is_own else "other")
     return uses
 
 

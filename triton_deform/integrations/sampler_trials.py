@@ -17,7 +17,14 @@ from triton_deform.compat.installing import assign
 from triton_deform.integrations.branches import Moves, check_branches, recording
 from triton_deform.integrations.kinds import Call, Trial, Unsupported, by_level, noise
 from triton_deform.integrations.probing import Differs, compare, failure, most_telling, results
-from triton_deform.integrations.reading import instructions, is_autograd_function, is_host_code, names_in, reached
+from triton_deform.integrations.reading import (
+    instructions,
+    is_autograd_function,
+    is_host_code,
+    names_in,
+    operands,
+    reached,
+)
 from triton_deform.integrations.samplers import BY_LEVEL, OPTIONS, PIXELS_FIRST, PIXELS_LAST, Form, Sampler
 from triton_deform.integrations.screening import screen
 
@@ -50,8 +57,10 @@ def may_be_sampler(item: Any, is_method: bool = False) -> bool:
         code = item.__code__
         if code.co_argcount - len(item.__defaults__ or ()) - is_method < len(ORDERS[0]):
             return False
-        words = (step.argval if isinstance(step.argval, tuple) else [step.argval] for step in instructions(code))
-        if is_method and ("super" in code.co_names or any(code.co_varnames[0] in some for some in words)):
+        uses_layer = "super" in code.co_names or any(
+            code.co_varnames[0] in operands(step) for step in instructions(code)
+        )
+        if is_method and uses_layer:
             return False
     return any(map(samples_itself, reached([item])))
 

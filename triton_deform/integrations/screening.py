@@ -6,6 +6,7 @@ Tensor operations need no reading, since the trials run them. `branches` makes s
 import builtins
 import dis
 import inspect
+import re
 from collections.abc import Collection, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -29,7 +30,9 @@ def screen(function: FunctionType, expected: Collection[str], layer: nn.Module |
     scope, keywords = vars(builtins) | function.__globals__, inspect.getargs(outer).varkw
 
     def doubt(finding: str) -> Unsupported:
-        return Unsupported(f"{outer.co_name}() {finding}")
+        return Unsupported(
+            f"{outer.co_name}() {re.sub('_triton_deform_[0-9]+_', '', finding)}"
+        )  # The host's name for it.
 
     parameters = inspect.signature(function, follow_wrapped=False).parameters.values()
     constants: list[Any] = [parameter.default for parameter in parameters if parameter.name not in expected]

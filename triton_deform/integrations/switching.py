@@ -10,10 +10,11 @@ from torch import nn
 
 from triton_deform.functional import Backend
 from triton_deform.integrations import bevformer, deformable_detr, mmcv, rfdetr, rt_detr, transformers, ultralytics
-from triton_deform.integrations.classes import Switched, forward_of, host_of, switched_class
+from triton_deform.integrations.classes import Switched, host_of, switched_class
 from triton_deform.integrations.fusing import fits, fused_forward, is_observed, prove, widths
 from triton_deform.integrations.kinds import Kind, Unsupported
 from triton_deform.integrations.probing import isolated, most_telling
+from triton_deform.integrations.reading import forward_of, reached_from_forward
 from triton_deform.integrations.redirecting import Overrides, Redirection
 from triton_deform.problem import PLAIN
 
@@ -112,7 +113,7 @@ def _settings(layer: nn.Module) -> Any:
     absorbed = {kind.absorbs for kind in KINDS}
     return (
         host_of(layer),
-        forward_of(host_of(layer)),
+        tuple(reached_from_forward(host_of(layer))),
         tuple((name, _frozen(item)) for name, item in vars(layer).items() if name not in _BOOKKEEPING),
         tuple(layer._parameters),
         tuple((name, buffer.shape) for name, buffer in layer.named_buffers(recurse=False)),
