@@ -21,7 +21,8 @@ class HostModel:
     packages: tuple[str, ...]
     gpu_image: tuple[int, int]  # the paper's
     build: Callable[[Tensor], tuple[nn.Module, Loss]]  # for a batch of images
-    needs_whole_cells: bool = False  # Its sides must be multiples of 32, with enough pixels to pick 300 queries among.
+    min_side: int = 1  # Some pick their queries among the pixels.
+    side_step: int = 1
     infer: Callable[[Any, Tensor], Any] = lambda model, pixels: model(pixels)
 
 
@@ -126,11 +127,15 @@ def _mmdet(pixels: Tensor) -> tuple[nn.Module, Loss]:
 _TRANSFORMERS = ("transformers", "scipy")
 MODELS = {
     "deformable-detr": HostModel(_TRANSFORMERS, (800, 1333), _deformable_detr),
-    "rt-detr-v2": HostModel(_TRANSFORMERS, (640, 640), _rt_detr_v2, needs_whole_cells=True),
+    "rt-detr-v2": HostModel(_TRANSFORMERS, (640, 640), _rt_detr_v2, min_side=128, side_step=32),
     "mask2former": HostModel(_TRANSFORMERS, (1024, 1024), _mask2former),
-    "ultralytics-rt-detr-l": HostModel(("ultralytics", "scipy"), (640, 640), _ultralytics, needs_whole_cells=True),
-    "rfdetr-nano": HostModel(("rfdetr", "scipy"), (384, 384), _rfdetr, needs_whole_cells=True),
+    "ultralytics-rt-detr-l": HostModel(("ultralytics", "scipy"), (640, 640), _ultralytics, min_side=128, side_step=32),
+    "rfdetr-nano": HostModel(("rfdetr", "scipy"), (384, 384), _rfdetr, min_side=128, side_step=32),
     "mmdet-dino": HostModel(
-        ("mmdet", "mmcv"), (800, 1333), _mmdet, infer=lambda model, pixels: model(pixels, _mmdet_samples(pixels))
+        ("mmdet", "mmcv"),
+        (800, 1333),
+        _mmdet,
+        min_side=224,
+        infer=lambda model, pixels: model(pixels, _mmdet_samples(pixels)),
     ),
 }

@@ -18,7 +18,6 @@ from triton_deform.comparison import meters
 from triton_deform.comparison.measure import device_name
 
 CPU_IMAGE = (384, 384)
-MIN_SIDE = 128  # RT-DETR picks its 300 queries among the pixels.
 PASSES = ("inference", "training step", "attention layers, forward")
 HEADERS = ("model", "input", "pass", "ms", "patched ms", "speed-up", "peak MB", "patched MB", "rel. error")
 
@@ -127,8 +126,9 @@ def main() -> None:
     for name in names:
         if missing[name]:
             parser.error(f"{name} needs {' and '.join(missing[name])}, which the extras `models` and `hosts` bring")
-        if MODELS[name].needs_whole_cells and any(side < MIN_SIDE or side % 32 for side in args.image or ()):
-            parser.error(f"{name} needs --image sides that are multiples of 32, from {MIN_SIDE}")
+        least, step = MODELS[name].min_side, MODELS[name].side_step
+        if any(side < least or side % step for side in args.image or ()):
+            parser.error(f"{name} needs --image sides from {least}, in steps of {step}")
 
     print(f"{device_name(args.device)}, torch {torch.__version__}, {args.dtype}\n", flush=True)
     rows = []
