@@ -93,8 +93,12 @@ class _Log:
 def record_sampling(model: nn.Module) -> Iterator[list[Call]]:
     """Yields a list that gains each operator call made inside the block, in order. Run the model uncompiled."""
     log = _Log()
+    # A hook on a part of a patched layer would take that layer down to its sampler.
+    parts = {part for layer in model.modules() if hasattr(layer, "_triton_deform") for part in layer.children()}
     with Recorder(log.note), ExitStack() as hooks:
         for name, module in model.named_modules():
+            if module in parts:
+                continue
             hooks.enter_context(module.register_forward_pre_hook(partial(log.enter, name), with_kwargs=True))
             hooks.enter_context(module.register_forward_hook(log.leave, always_call=True))
         yield log.calls
