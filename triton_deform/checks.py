@@ -1,7 +1,6 @@
 """Input checks. Each error names the argument, what came and what was expected."""
 
 from collections.abc import Sequence
-from itertools import accumulate
 from operator import index
 from typing import Any
 
@@ -46,18 +45,32 @@ def expect(
         raise TypeError(f"{name} must be a dense tensor, got layout {tensor.layout}")
     if device is not None and tensor.device != device:
         raise ValueError(f"{name} must be on {device} like the other inputs, got {tensor.device}")
-    if tensor.dim() != len(axes) or not all(map(_fits, tensor.shape, axes)):
-        raise ValueError(f"{name} must have shape ({', '.join(map(_label, axes))}), got {tuple(tensor.shape)}")
+    if tensor.dim() != len(axes) or not _fits(tensor.shape, axes):
+        raise ValueError(f"{name} must have shape ({', '.join(map(_label, axes))}), got {shape_of(tensor)}")
     return tensor
 
 
-def _fits(size: int, axis: Axis) -> bool:
-    return len(axis) == 1 or any(size == allowed for allowed in axis[1:])
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    """A shape to check or to branch on. Under `torch.jit.trace`, where sizes are tensors, it is the example's."""
+    return tuple(map(index, tensor.shape)) if torch.jit.is_tracing() else tuple(tensor.shape)
+
+
+def _fits(shape: Sequence[Any], axes: Sequence[Axis]) -> bool:
+    if torch.jit.is_tracing():  # Comparing its sizes as they are would warn that the trace may be wrong.
+        shape, axes = list(map(index, shape)), [(label, *map(index, sizes)) for label, *sizes in axes]
+    for size, axis in zip(shape, axes, strict=True):
+        for allowed in axis[1:]:
+            if size == allowed:
+                break
+        else:
+            if len(axis) > 1:
+                return False
+    return True
 
 
 def _label(axis: Axis) -> str:
     label, *sizes = axis
-    allowed = " or ".join(dict.fromkeys(map(str, sizes)))
+    allowed = " or ".join(dict.fromkeys(f"{size}" for size in sizes))
     return "=".join(part for part in (label, allowed) if part)
 
 
@@ -69,15 +82,9 @@ def integers(name: str, items: Any) -> tuple[Any, ...]:
         raise TypeError(f"{name} must be a list of integers, got {items!r}") from None
 
 
-def flat_sizes(shapes: Any) -> tuple[int, ...]:
-    """Flatten a list of (H, W) pairs."""
-    try:
-        sizes = integers("spatial_shapes", [side for height, width in shapes for side in (height, width)])
-    except (TypeError, ValueError):
-        raise TypeError(f"spatial_shapes must be (H, W) pairs of integers, or a tensor, got {shapes!r}") from None
-    if not sizes:
-        raise ValueError("spatial_shapes must hold at least one (H, W) pair, got none")
-    return sizes
+def pairs(sizes: Sequence[int]) -> Shapes:
+    """H, W, H, W, ... as (H, W) pairs."""
+    return tuple(zip(sizes[::2], sizes[1::2], strict=True))
 
 
 def describe(tensors: Tensors, options: Options) -> Problem:
@@ -87,15 +94,13 @@ def describe(tensors: Tensors, options: Options) -> Problem:
         raise ValueError(f"backend must be 'auto', 'triton' or 'torch', got {options.backend!r}")
     if options.sampling not in ("bilinear", "discrete"):
         raise ValueError(f"sampling must be 'bilinear' or 'discrete', got {options.sampling!r}")
-    if not isinstance(options.offset_scale, (int, float)):
-        raise TypeError(f"offset_scale must be a number, got {options.offset_scale!r}")
 
     view_axis = {TSA: [("T",)], SCA: [("N",)]}.get(operator, [])
     value = expect("value", tensors.value, [("B",), *view_axis, ("S",), ("M",), ("D",)])
-    batch, (pixels, heads, channels), device = value.shape[0], value.shape[-3:], value.device
-    views = value.shape[1] if view_axis else 1
+    batch, *view_count, pixels, heads, channels = shape_of(value)
+    views, device = view_count[0] if view_axis else 1, value.device
     if views == 0:
-        raise ValueError(f"value must hold at least one frame or camera, got shape {tuple(value.shape)}")
+        raise ValueError(f"value must hold at least one frame or camera, got shape {shape_of(value)}")
     levels = _count_levels(tensors, options, device)
 
     point_axes: list[Axis] = [("L", levels), ("P",)]
@@ -108,11 +113,11 @@ def describe(tensors: Tensors, options: Options) -> Problem:
     if operator == PLAIN:
         names = ("sampling_locations", "attention_weights")
     offsets = expect(names[0], tensors.offsets, [*axes, ("", 2)], device=device)
-    axes = [(axis[0], size) for axis, size in zip(axes, offsets.shape, strict=False)]
+    axes = [(axis[0], size) for axis, size in zip(axes, shape_of(offsets), strict=False)]
     logits = expect(names[1], tensors.logits, axes, device=device)
-    queries = offsets.shape[1]
-    if logits.shape[-1] == 0:
-        raise ValueError(f"{names[0]} must hold at least one point for each level, got shape {tuple(offsets.shape)}")
+    _, queries, *_, count = shape_of(logits)
+    if count == 0:
+        raise ValueError(f"{names[0]} must hold at least one point for each level, got shape {shape_of(offsets)}")
     if options.grid and (len(options.grid) != 2 or options.grid[0] < 0 or options.grid[0] * options.grid[1] != queries):
         raise ValueError(f"query_grid must be (H, W) with H·W = Q = {queries}, got {options.grid}")
 
@@ -124,10 +129,11 @@ def describe(tensors: Tensors, options: Options) -> Problem:
             SCA: [("B", batch, 1), ("N", views), ("Q", queries), ("Z",), ("", 2)],
         }
         references = expect("reference_points", tensors.references, reference_axes[operator], device=device)
+    *_, reference_rows, coordinates = shape_of(references)
     if operator == SCA:
         expect("visible", tensors.visible, [("B", batch), ("N", views), ("Q", queries)], (torch.bool,), device)
-        if references.shape[3] == 0:
-            raise ValueError(f"reference_points must hold at least one anchor, got shape {tuple(references.shape)}")
+        if reference_rows == 0:
+            raise ValueError(f"reference_points must hold at least one anchor, got shape {shape_of(references)}")
 
     return Problem(
         operator=operator,
@@ -137,12 +143,12 @@ def describe(tensors: Tensors, options: Options) -> Problem:
         heads=heads,
         channels=channels,
         pixels=pixels,
-        points=options.points or (logits.shape[-1],) * levels,
+        points=options.points or (count,) * levels,
         shapes=None,
         dtypes=(value.dtype, references.dtype, offsets.dtype, logits.dtype),
         device=device,
-        anchors=references.shape[3] if operator == SCA else 1,
-        box=bool(references.shape[-1] == 4),
+        anchors=reference_rows if operator == SCA else 1,
+        box=bool(coordinates == 4),
         discrete=options.sampling == "discrete",
         offset_scale=float(options.offset_scale),
         grid=options.grid,
@@ -152,7 +158,7 @@ def describe(tensors: Tensors, options: Options) -> Problem:
 def _count_levels(tensors: Tensors, options: Options, device: torch.device) -> int:
     levels = len(options.sizes) // 2
     if tensors.shapes is not None:
-        levels = int(expect("spatial_shapes", tensors.shapes, [("L",), ("", 2)], INTEGERS).shape[0])
+        levels = int(shape_of(expect("spatial_shapes", tensors.shapes, [("L",), ("", 2)], INTEGERS))[0])
     if levels == 0:
         raise ValueError("spatial_shapes must hold at least one (H, W) pair, got none")
     if tensors.starts is not None:
@@ -175,16 +181,23 @@ def check_limits(problem: Problem) -> None:
 
 def read_shapes(tensors: Tensors, options: Options) -> Shapes:
     """The level shapes as numbers. This waits for the GPU if they are there."""
-    sizes = options.sizes if tensors.shapes is None else tensors.shapes.flatten().tolist()
-    return tuple(zip(sizes[::2], sizes[1::2], strict=True))
+    return pairs(options.sizes if tensors.shapes is None else tensors.shapes.flatten().tolist())
 
 
 def check_levels(shapes: Shapes, starts: Sequence[int] | None, pixels: int) -> None:
     """Check that the level tables describe a value of `pixels` pixels."""
     if not all(1 <= side <= MAX_SIDE for shape in shapes for side in shape):
         raise ValueError(f"spatial_shapes must hold sides from 1 to {MAX_SIDE}, got {list(shapes)}")
-    *expected, total = accumulate((height * width for height, width in shapes), initial=0)
+    total = sum(height * width for height, width in shapes)
     if total != pixels:
         raise ValueError(f"spatial_shapes must add up to the S = {pixels} pixels of value, got {total}: {list(shapes)}")
-    if starts is not None and list(starts) != expected:
+    if starts is not None:
+        check_starts(shapes, starts)
+
+
+def check_starts(shapes: Shapes, starts: Sequence[int]) -> None:
+    expected = [0]
+    for height, width in shapes[:-1]:
+        expected.append(expected[-1] + height * width)
+    if list(starts) != expected:
         raise ValueError(f"level_start_index must be the running sum of H·W, {expected}, got {list(starts)}")

@@ -5,13 +5,16 @@ Z anchors. Locations are (x, y), from 0 to 1 across a map. Every operator return
 """
 
 from collections.abc import Sequence
-from typing import Literal
+from numbers import Real
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from triton_deform.checks import flat_sizes, integers
+from triton_deform.checks import integers
 from triton_deform.ops import attend
+from triton_deform.ops.lists import level_shapes, level_starts, query_sides
 from triton_deform.problem import FUSED, PLAIN, SCA, TSA, Options, Tensors
 
 SpatialShapes = Tensor | Sequence[Sequence[int]]
@@ -71,6 +74,8 @@ def fused_ms_deform_attn(
             `box_xy + offset / P · box_wh · offset_scale`.
         attention_logits: (B, Q, M, L, P). The weights are their softmax over L·P.
     """
+    if type(offset_scale) is not float:
+        reference_points, offset_scale = _with_float_scale(reference_points, offset_scale)
     inputs = (value, reference_points, sampling_offsets, attention_logits, None)
     return _run(
         FUSED, inputs, spatial_shapes, level_start_index, points_per_level, sampling, offset_scale, query_grid, backend
@@ -127,6 +132,16 @@ def spatial_cross_attn(
     return _run(SCA, inputs, spatial_shapes, level_start_index, None, "bilinear", 0.5, query_grid, backend)
 
 
+def _with_float_scale(references: Tensor, scale: Any) -> tuple[Tensor, float]:
+    """Dynamo holds a NumPy number as an array, which no option can be. The boxes then take the scale on."""
+    if torch.compiler.is_dynamo_compiling() and isinstance(scale, np.ndarray) and scale.ndim == 0:
+        wide = references.to(torch.promote_types(references.dtype, torch.float32))
+        return torch.cat([wide[..., :2], wide[..., 2:] * torch.as_tensor(scale)], -1), 1.0
+    if not isinstance(scale, Real):
+        raise TypeError(f"offset_scale must be a number, got {scale!r}")
+    return references, float(scale)
+
+
 def _run(
     operator: str,
     inputs: tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor | None],
@@ -138,10 +153,10 @@ def _run(
     grid: Sequence[int] | None,
     backend: str,
 ) -> Tensor:
-    table, sizes = (shapes, ()) if isinstance(shapes, Tensor) else (None, flat_sizes(shapes))
+    table, sizes = (shapes, ()) if isinstance(shapes, Tensor) else level_shapes(shapes)
     if starts is not None and not isinstance(starts, Tensor):
-        starts = torch.tensor(integers("level_start_index", starts), dtype=torch.int64, device="cpu")
+        starts = level_starts(starts, table, sizes)
     points = () if points is None else integers("points_per_level", points)
-    grid = () if grid is None else integers("query_grid", grid)
+    grid = () if grid is None else query_sides(grid)
     options = Options(operator, sizes, points, sampling, offset_scale, grid, backend)
     return attend(Tensors(*inputs, table, starts), options)

@@ -1,4 +1,4 @@
-"""The definition of the operators in plain PyTorch, on `grid_sample`: the tests' oracle and the ONNX export path."""
+"""The definition of the operators in plain PyTorch, on `grid_sample`: the oracle of the tests and checks."""
 
 from collections.abc import Sequence
 from itertools import accumulate

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from triton_deform.checks import FLOATS, expect
+from triton_deform.checks import FLOATS, expect, shape_of
+from triton_deform.ops.unfused import split_axes
 from triton_deform.workloads import initial_offsets
 
 MASKS = (torch.bool,)
@@ -49,7 +50,7 @@ class Projections(nn.Module):
         """(B, Q, C) to offsets (B, Q, M, [T,] L, P, 2) and logits (B, Q, M, [T,] L, P)."""
         heads, _, levels, points = self._point_axes
         shape = (*query.shape[:2], *(self._point_axes if frame_axis else (heads, levels, points)))
-        return self.sampling_offsets(query).view(*shape, 2), self.attention_weights(query).view(shape)
+        return split_axes(self.sampling_offsets(query), *shape, 2), split_axes(self.attention_weights(query), *shape)
 
     def check_levels(self, name: str, shapes: object) -> None:
         levels = self._point_axes[2]
@@ -90,4 +91,6 @@ def renamed(error: ValueError | TypeError, **names: str) -> Exception:
 
 
 def _length(shapes: list[object] | tuple[object, ...] | Tensor) -> int:
-    return 0 if isinstance(shapes, Tensor) and shapes.dim() == 0 else len(shapes)
+    if isinstance(shapes, Tensor):
+        return shape_of(shapes)[0] if shapes.dim() else 0
+    return len(shapes)

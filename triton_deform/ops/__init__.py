@@ -1,5 +1,6 @@
-"""Autograd and `torch.library` around the backends."""
+"""Autograd, `torch.library` and tracing around the backends."""
 
+from triton_deform.ops import flops, lowering  # noqa: F401  They register themselves with torch.
 from triton_deform.ops.autograd import DeformableAttention, attend
 
 __all__ = ["DeformableAttention", "attend"]

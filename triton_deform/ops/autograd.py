@@ -1,6 +1,5 @@
 """Gradients, and the route that a call takes: straight to its plan, through autograd, or to a tracer."""
 
-import functools
 import inspect
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -12,11 +11,18 @@ from torch.autograd import forward_ad
 from triton_deform.checks import describe
 from triton_deform.ops.library import LIBRARY, backward_op, forward_op, unpack
 from triton_deform.ops.plans import plan_for
+from triton_deform.ops.private import (
+    below_autograd,
+    count_dispatch_modes,
+    has_storage,
+    in_forward_ad,
+    is_batched_gradient,
+    transforms_active,
+)
 from triton_deform.ops.tracing import trace
 from triton_deform.problem import Gradients, Needs, Options, Tensors
 
 _ORDINARY = (Tensor, torch.nn.Parameter)
-_has_storage = torch._C._has_storage
 _NO_FORWARD_AD = "triton_deform has no forward-mode derivative. Use reverse mode: backward, torch.func.grad or jacrev."
 
 
@@ -28,19 +34,25 @@ class _Held:
 
 
 def attend(tensors: Tensors, options: Options) -> Tensor:
-    if forward_ad._current_level >= 0 and any(_has_tangent(tensor) for tensor in tensors.differentiable):
+    if in_forward_ad() and any(_has_tangent(tensor) for tensor in tensors.differentiable):
         raise NotImplementedError(_NO_FORWARD_AD)
-    if torch.compiler.is_compiling() or torch._C._is_tracing():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return trace(tensors, options)
-    if torch._C._are_functorch_transforms_active() or (
-        torch.is_grad_enabled() and any(getattr(tensor, "requires_grad", False) for tensor in tensors.differentiable)
-    ):
+    if transforms_active() or _needs_gradient(tensors):
         return DeformableAttention.apply(*tensors, _Held(options))
     return _forward(tensors, options)
 
 
+def _needs_gradient(tensors: Tensors) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors.differentiable:
+            if getattr(tensor, "requires_grad", False):
+                return True
+    return False
+
+
 def _has_tangent(tensor: Tensor | None) -> bool:
-    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+    if not torch.compiler.is_compiling() and transforms_active():
         return False  # The transform will call `jvp`.
     return isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None
 
@@ -49,14 +61,9 @@ def _unobserved(tensors: tuple[Tensor | None, ...]) -> bool:
     """Whether nothing is waiting to see the operator. The dispatcher would then only cost host time."""
     for tensor in tensors:
         # Wrappers that outlive a transform, and batched gradients, are plain tensors without storage.
-        if tensor is not None and (type(tensor) not in _ORDINARY or not _has_storage(tensor) or tensor.is_neg()):
+        if tensor is not None and (type(tensor) not in _ORDINARY or not has_storage(tensor) or tensor.is_neg()):
             return False
-    return not (
-        tensors[0] is None
-        or tensors[0].is_meta
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-    )
+    return not (tensors[0] is None or tensors[0].is_meta or count_dispatch_modes() or transforms_active())
 
 
 def _forward(tensors: Tensors, options: Options) -> Tensor:
@@ -84,18 +91,19 @@ class DeformableAttention(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[:7])
+        # Autograd saves no tensor that was made under `inference_mode`, as a cached table or reference grid may be.
+        ctx.save_for_backward(*[t.clone() if t is not None and t.is_inference() else t for t in inputs[:7]])
         ctx.held = inputs[7]
-        if forward_ad._current_level >= 0:
+        if in_forward_ad():
             ctx.save_for_forward(*inputs[:7])  # Without it, vmap fails before `jvp` can say why.
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> Gradients:
         needs, saved = Needs._make(ctx.needs_input_grad[:4]), ctx.saved_tensors
-        if forward_ad._current_level >= 0 and _has_tangent(grad_out):
+        if in_forward_ad() and _has_tangent(grad_out):
             raise NotImplementedError(_NO_FORWARD_AD)
         # A Function would record no graph for a batched gradient. The operator has its own refusal.
-        if torch.is_grad_enabled() and not torch._C._functorch.is_legacy_batchedtensor(grad_out):
+        if torch.is_grad_enabled() and not is_batched_gradient(grad_out):
             grads = DeformableAttentionBackward.apply(*saved, ctx.held, grad_out, needs)
         else:
             grads = _backward(Tensors._make(saved), ctx.held.options, grad_out, needs)
@@ -126,23 +134,18 @@ class DeformableAttentionBackward(torch.autograd.Function):
     jvp = backward
 
 
-def _setup_operator(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    tensors, options = unpack(inputs)
-    DeformableAttention.setup_context(ctx, (*tensors, _Held(options)), output)
-
-
-def _without_tangents(kernel: Any, keys: Any, *arguments: Any) -> Any:
-    """The operator's autograd kernel would drop a tangent silently, for example in an exported program."""
-    inputs = arguments[:4] if forward_ad._current_level >= 0 else ()
-    if any(tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None for tensor in inputs):
+def _autograd_kernel(*arguments: Any) -> Tensor:
+    """For graphs, which call the operator directly. The kernel of `register_autograd` drops a tangent silently."""
+    tensors, options = unpack(arguments)
+    if in_forward_ad() and any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in arguments[:4]):
         raise NotImplementedError(_NO_FORWARD_AD)
-    return kernel.call_boxed(keys, *arguments)
+    if _needs_gradient(tensors):
+        return DeformableAttention.apply(*tensors, _Held(options))
+    with below_autograd():
+        return forward_op(*tensors, *options)
 
 
 # `apply` inspects the signature on every call. A stored one halves its host time.
 DeformableAttention.forward.__signature__ = inspect.signature(DeformableAttention.forward)  # type: ignore[attr-defined]
-torch.library.register_autograd(forward_op, DeformableAttention.backward, setup_context=_setup_operator)
+LIBRARY.impl("attend", _autograd_kernel, "Autograd")
 torch.library.register_autograd(backward_op, DeformableAttentionBackward.backward)
-for _key in ("AutogradCPU", "AutogradCUDA", "AutogradMPS", "AutogradXPU"):
-    _guarded = functools.partial(_without_tangents, torch.library.get_kernel(forward_op, _key))
-    LIBRARY.impl("attend", _guarded, _key, with_keyset=True)

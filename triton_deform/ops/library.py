@@ -15,20 +15,24 @@ _ARGUMENTS = (
     "str operator, SymInt[] sizes, int[] points, str sampling, float offset_scale, SymInt[] grid, str backend"
 )
 LIBRARY = torch.library.Library("triton_deform", "DEF")
-LIBRARY.define(f"attend({_ARGUMENTS}) -> Tensor", tags=(torch.Tag.pt2_compliant_tag,))
-# A gradient that `needs` does not ask for comes back as an empty tensor.
-LIBRARY.define(
-    f"attend_backward(Tensor grad_out, bool[] needs, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag,),
-)
+_SCHEMAS = {
+    "attend": f"({_ARGUMENTS}) -> Tensor",
+    # A gradient that `needs` does not ask for comes back as an empty tensor.
+    "attend_backward": f"(Tensor grad_out, bool[] needs, {_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+}
+for _name, _schema in _SCHEMAS.items():
+    LIBRARY.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag,))
+    # The same operator for calls that a CUDA graph cannot record. Only compilers meet it, after autograd and vmap.
+    LIBRARY.define(f"{_name}.uncaptured{_schema}", tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe))
 forward_op = torch.ops.triton_deform.attend.default
 backward_op = torch.ops.triton_deform.attend_backward.default
 
 
 def unpack(arguments: Sequence[Any]) -> tuple[Tensors, Options]:
     operator, sizes, points, sampling, offset_scale, grid, backend = arguments[7:]
-    options = Options(operator, tuple(sizes), tuple(points), sampling, offset_scale, tuple(grid), backend)
-    return Tensors(*arguments[:7]), options
+    # AOTInductor hands over an empty list as None.
+    sizes, points, grid = tuple(sizes or ()), tuple(points or ()), tuple(grid or ())
+    return Tensors(*arguments[:7]), Options(operator, sizes, points, sampling, offset_scale, grid, backend)
 
 
 def _forward(*arguments: Any) -> Tensor:
@@ -93,6 +97,7 @@ for _name, _real, _fake, _vmap in (
     ("attend", _forward, _fake_forward, _vmap_forward),
     ("attend_backward", _backward, _fake_backward, _vmap_backward),
 ):
-    LIBRARY.impl(_name, _real, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"triton_deform::{_name}", _fake, lib=LIBRARY)
+    for _overload in (_name, f"{_name}.uncaptured"):
+        LIBRARY.impl(_overload, _real, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"triton_deform::{_overload}", _fake, lib=LIBRARY)
     torch.library.register_vmap(f"triton_deform::{_name}", _vmap, lib=LIBRARY)

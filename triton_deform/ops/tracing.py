@@ -1,38 +1,59 @@
-"""What a tracer records: the opaque operator, or standard operators for ONNX."""
+"""What a tracer records: the opaque operator if the graph stays with this package, and other operators if it leaves."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from triton_deform import reference
-from triton_deform.checks import check_levels, describe, read_shapes
+from triton_deform.checks import check_levels, describe, integers, pairs
+from triton_deform.ops import onnx_nodes, private, unfused
 from triton_deform.ops.library import forward_op
-from triton_deform.problem import Options, Tensors
-
-
-def _exporting_to_onnx() -> bool:
-    return torch.onnx.is_in_onnx_export()
-
-
-# The exporter's second attempt is strict, and there Dynamo would fold the question to False. This mark is
-# `torch.compiler.assume_constant_result`, without its import of Dynamo and Triton.
-vars(_exporting_to_onnx)["_dynamo_marked_constant"] = True
+from triton_deform.ops.lists import stacked
+from triton_deform.problem import Options, Problem, Tensors
 
 
 def trace(tensors: Tensors, options: Options) -> Tensor:
-    if not _exporting_to_onnx():
-        return forward_op(*tensors, *options)
+    if torch.jit.is_tracing() or exporting_to_onnx():
+        return decomposed(tensors, options)
+    return forward_op(*tensors, *options)
+
+
+# The ONNX exporter's second attempt runs under Dynamo, which would fold this to False and cannot read the next.
+@private.constant_result
+def exporting_to_onnx() -> bool:
+    return torch.onnx.is_in_onnx_export()
+
+
+@private.constant_result
+def _fused_node() -> str:
+    return onnx_nodes.chosen.get() if torch.onnx.is_in_onnx_export() else ""
+
+
+def decomposed(tensors: Tensors, options: Options) -> Tensor:
+    """The call in standard operators, around a fused node where an ONNX export asks for one."""
     problem = describe(tensors, options)
-    shapes: Any
-    if torch.jit.is_tracing() and tensors.shapes is not None:
-        shapes = [row.unbind() for row in tensors.shapes.unbind()]  # Numbers would become constants of the graph.
-    else:
-        shapes = read_shapes(tensors, options)
-        sides = [side for shape in shapes for side in shape]
-        if all(type(size) is int for size in (*sides, problem.pixels)):
-            check_levels(shapes, None, problem.pixels)
-        for side in sides:
-            torch._check(side >= 1)  # A tensor's sides are known only when the graph runs.
-    return reference.attend(replace(problem, shapes=shapes), tensors)
+    _check_example(problem, tensors, options)
+    table = stacked(options.sizes).reshape(-1, 2) if tensors.shapes is None else tensors.shapes.long()
+    if target := _fused_node():
+        return onnx_nodes.attend(target, problem, tensors, table)
+    return unfused.standard(problem, tensors, table, pairs(options.sizes or _sides(table)))
+
+
+def _check_example(problem: Problem, tensors: Tensors, options: Options) -> None:
+    """Check the level tables where their numbers are known now."""
+    sizes, starts = options.sizes, None
+    if torch.jit.is_tracing():
+        sizes = sizes if tensors.shapes is None else integers("spatial_shapes", tensors.shapes.flatten().unbind())
+        starts = None if tensors.starts is None else integers("level_start_index", tensors.starts.unbind())
+    if sizes and all(type(size) is int for size in (*sizes, problem.pixels)):
+        check_levels(pairs(sizes), starts, problem.pixels)
+
+
+def _sides(table: Tensor) -> list[Any]:
+    """H, W, H, W, ... as the graph will read them from the table when it runs."""
+    if torch.jit.is_tracing():
+        return list(table.flatten().unbind())
+    sides = table.flatten().tolist()
+    for side in sides:
+        private.assume(side >= 1)
+    return sides

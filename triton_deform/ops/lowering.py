@@ -1,0 +1,31 @@
+"""What an opaque operator becomes when its graph is compiled or converted, however long ago it was recorded."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from triton_deform.ops import private
+from triton_deform.ops.library import LIBRARY, backward_op, forward_op, unpack
+from triton_deform.ops.tracing import decomposed, exporting_to_onnx
+
+
+def _lower(mode: Any, operator: Any, types: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    if operator is forward_op and exporting_to_onnx():
+        with mode:
+            return decomposed(*unpack(arguments))
+    # Inductor decides by an operator's tags what a CUDA graph records, so the choice must show in the operator.
+    if not torch.compiler.is_exporting() and _needs_the_host(arguments if operator is forward_op else arguments[2:]):
+        operator = operator.overloadpacket.uncaptured
+    return mode.__torch_dispatch__(operator, types, arguments, keywords)
+
+
+def _needs_the_host(arguments: Sequence[Any]) -> bool:
+    """A CUDA graph takes no input on the CPU, and cannot record the PyTorch backend, which waits for the GPU."""
+    tensors, options = unpack(arguments)
+    on_cpu = any(table is not None and table.is_cpu for table in tensors.level_tables)
+    return tensors.value.is_cuda and (on_cpu or options.backend == "torch")
+
+
+for _operator in (forward_op, backward_op):
+    torch.library.register_torch_dispatch(_operator, private.CompilerMode, _lower, lib=LIBRARY)

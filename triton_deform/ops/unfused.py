@@ -1,0 +1,180 @@
+"""The operators as graphs of standard operators, for tracers and converters.
+
+Three rules keep a graph right wherever it runs. Sizes that may change (B, Q, H and W) are read from tensors and are
+never branched on. The others are written as numbers, so that another input is an error. No tensor has more than five
+axes, which is Core ML's limit.
+
+A query's K = ΣP locations are one axis of x, y, x, y, ..., because runtimes broadcast slowly over a last axis of 2.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from triton_deform.problem import SCA, Problem, Tensors
+
+# value (B, S, M, D), locations (B, Q, M, K·2) and weights (B, Q, M, K) to (B, Q, M·D)
+Sampler = Callable[[Tensor, Tensor, Tensor], Tensor]
+# Each level's (H, W): numbers, symbols, or the 0-d tensors of `torch.jit.trace`
+Sides = Sequence[tuple[Any, Any]]
+
+
+def split_axes(projected: Tensor, *shape: int) -> Tensor:
+    """A view of a projection as offsets or logits. A trace reads past it, so its many axes stay out of the graph."""
+    view = projected.view(shape)
+    if torch.jit.is_tracing():
+        vars(view)["projected"] = projected
+    return view
+
+
+def standard(problem: Problem, tensors: Tensors, table: Tensor, sides: Sides) -> Tensor:
+    """Any operator in standard operators alone. `table` and `sides` are two forms of the level shapes."""
+    sample = partial(_discrete, problem, sides, table) if problem.discrete else partial(_bilinear, problem, sides)
+    return around(sample, problem, tensors, table, skip_unseen=True)
+
+
+def around(sample: Sampler, problem: Problem, tensors: Tensors, table: Tensor, skip_unseen: bool) -> Tensor:
+    """Any operator as standard operators around one call of `sample` for each view.
+
+    With `skip_unseen`, a camera samples only the queries that it sees, so sizes inside the graph depend on the data.
+    """
+    dtype, samples = problem.compute_dtype, problem.samples
+    offsets, weights = (getattr(tensor, "projected", tensor).to(dtype) for tensor in (tensors.offsets, tensors.logits))
+    heads = (weights.shape[0], weights.shape[1], problem.heads)
+    if tensors.references is not None:
+        weights = weights.reshape(*heads[:2], problem.heads * problem.frames, samples).softmax(-1)
+    frame_offsets = _split(offsets.reshape(*heads, problem.frames * samples * 2), [samples * 2] * problem.frames, 3)
+    frame_weights = _split(weights.reshape(*heads, problem.frames * samples), [samples] * problem.frames, 3)
+
+    def sample_view(value: Tensor, offsets: Tensor, weights: Tensor, references: Tensor | None = None) -> Tensor:
+        return sample(value, offsets if references is None else _locate(problem, table, references, offsets), weights)
+
+    values = _views(tensors.value.to(dtype), problem.views)
+    references = [] if tensors.references is None else _views(tensors.references.to(dtype), problem.views)
+    results = []
+    for view in range(problem.views):
+        frame = view % problem.frames
+        of_queries = [frame_offsets[frame], frame_weights[frame], *references[view : view + 1]]
+        if tensors.visible is None:
+            results.append(sample_view(values[view], *of_queries))
+        else:
+            camera = _sample_seen if skip_unseen else _sample_all
+            results.append(camera(partial(sample_view, values[view]), tensors.visible[:, view], *of_queries))
+    total = reduce(torch.add, results)
+    if tensors.visible is not None:
+        total = total / tensors.visible.to(dtype).sum(1).clamp(min=1)[:, :, None]
+    elif problem.views > 1:
+        total = total / problem.views
+    return total.to(tensors.value.dtype).contiguous()
+
+
+def _split(tensor: Tensor, sizes: Sequence[int], axis: int) -> Sequence[Tensor]:
+    """A runtime would copy a tensor to split it into one part."""
+    return tensor.split(list(sizes), axis) if len(sizes) > 1 else [tensor]
+
+
+def _views(tensor: Tensor, views: int) -> Sequence[Tensor]:
+    """The value or the references of each frame or camera."""
+    return [tensor] if tensor.dim() == 4 else tensor.expand(-1, views, -1, -1, -1).unbind(1)
+
+
+def _sample_all(
+    sample: Callable[..., Tensor], seen: Tensor, offsets: Tensor, weights: Tensor, anchors: Tensor
+) -> Tensor:
+    """One camera, with sizes that never depend on the data. Unseen samples go far outside, where they cost least."""
+    anchors = torch.where(seen[:, :, None, None], anchors, -1e4)
+    return torch.where(seen[:, :, None], sample(offsets, weights, anchors), 0.0)
+
+
+def _sample_seen(sample: Callable[..., Tensor], seen: Tensor, *of_queries: Tensor) -> Tensor:
+    """One camera, on the queries that it sees in any sample of the batch.
+
+    One more query goes first. No tensor is then empty, and its result, set to zero, serves every unseen query.
+    """
+    seen = seen.long()
+    anywhere = seen.sum(0).clamp(max=1)
+    chosen = anywhere.nonzero()[:, 0]
+    kept = torch.cat([seen[:, :1] * 0, seen.index_select(1, chosen)], 1)
+    chosen = torch.cat([anywhere[:1] * 0, chosen])
+    result = sample(*(tensor.index_select(1, chosen) for tensor in of_queries))
+    return torch.where(kept[:, :, None] > 0, result, 0.0).index_select(1, anywhere.cumsum(0) * anywhere)
+
+
+def _for_points(rows: Sequence[Tensor], points: Sequence[int]) -> Tensor:
+    """One (..., 2) for each level to (..., K·2)."""
+    return torch.cat([row for row, count in zip(rows, points, strict=True) for _ in range(count)], -1)
+
+
+def _widths_and_heights(table: Tensor, like: Tensor) -> Sequence[Tensor]:
+    """(W, H) of each level. `type_as` also follows the device on which a trace runs."""
+    return torch.cat([table[:, 1:], table[:, :1]], 1).type_as(like).unbind(0)
+
+
+def _locate(problem: Problem, table: Tensor, references: Tensor, offsets: Tensor) -> Tensor:
+    """Locations from references (B or 1, Q, rows, 2 or 4) and offsets (B, Q, M, K·2)."""
+    points, anchored = problem.points, problem.operator == SCA
+    row_count = problem.anchors if anchored else len(points)
+    rows = _split(references.expand(-1, -1, row_count, -1), [1] * row_count, 2)
+    if anchored:
+        origins = torch.cat([rows[point % row_count] for count in points for point in range(count)], -1)
+    else:
+        origins = _for_points([row[..., :2] for row in rows] if problem.box else rows, points)
+    if problem.box:
+        units = [row[..., 2:] * (problem.offset_scale / count) for row, count in zip(rows, points, strict=True)]
+        return origins + offsets * _for_points(units, points)
+    return origins + offsets / _for_points(_widths_and_heights(table, offsets), points)
+
+
+def _levels(pixels: Tensor, sides: Sides, axis: int) -> Iterator[Tensor]:
+    """Each level's pixels. The last takes all that are left, so a graph fails if the shapes do not add up to S."""
+    start = 0
+    for height, width in sides[:-1]:
+        yield pixels.narrow(axis, start, height * width)
+        start = start + height * width
+    yield pixels.narrow(axis, start, pixels.shape[axis] - start) if len(sides) > 1 else pixels
+
+
+def _bilinear(problem: Problem, sides: Sides, value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+    """Each level is summed before the next is sampled, and queries are the last axis, along which sums are fast."""
+    batch, queries = weights.shape[:2]
+    heads, channels, samples = problem.heads, problem.channels, problem.samples
+    grid = locations * 2 - 1
+    grid = torch.where(grid.abs() < 3, grid, -3.0)  # Runtimes differ on huge, infinite and NaN coordinates.
+    grid = grid.reshape(batch, queries, heads * samples, 2).transpose(1, 2).reshape(batch * heads, samples, queries, 2)
+    weights = (
+        weights.reshape(batch, queries, heads * samples).transpose(1, 2).reshape(batch * heads, 1, samples, queries)
+    )
+    grids, level_weights = _split(grid, problem.points, 1), _split(weights, problem.points, 2)
+    sums = []
+    for level, pixels in enumerate(_levels(value.flatten(2), sides, 1)):
+        maps = pixels.transpose(1, 2).reshape(batch * heads, channels, *sides[level])
+        sampled = F.grid_sample(maps, grids[level], padding_mode="zeros", align_corners=False)
+        sums.append((sampled * level_weights[level]).sum(2))
+    return reduce(torch.add, sums).reshape(batch, heads * channels, queries).transpose(1, 2)
+
+
+def _discrete(
+    problem: Problem, sides: Sides, table: Tensor, value: Tensor, locations: Tensor, weights: Tensor
+) -> Tensor:
+    """It gathers whole rows of D channels, so the value is not transposed."""
+    batch, queries = weights.shape[:2]
+    heads, channels, points = problem.heads, problem.channels, problem.points
+    sizes = _for_points(_widths_and_heights(table, locations), points)
+    nearest = locations.detach() * sizes + 0.5
+    nearest = torch.where(nearest > 0, nearest, 0.0)
+    nearest = torch.where(nearest < sizes, nearest, sizes - 1).long().reshape(batch, queries, heads, problem.samples, 2)
+    columns, lines = (_split(coordinate, points, 3) for coordinate in nearest.unbind(4))
+    sample = torch.arange(batch, device=value.device)[:, None, None, None]
+    head = torch.arange(heads, device=value.device)[:, None]
+    sums, level_weights = [], _split(weights, points, 3)
+    for level, pixels in enumerate(_levels(value, sides, 1)):
+        height, width = sides[level]
+        index = ((sample * height + lines[level]) * width + columns[level]) * heads + head
+        rows = pixels.reshape(batch * height * width * heads, channels).index_select(0, index.flatten())
+        sampled = rows.reshape(batch, queries, heads, points[level], channels)
+        sums.append((sampled * level_weights[level][..., None]).sum(3))
+    return reduce(torch.add, sums).flatten(2)
