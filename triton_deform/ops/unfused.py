@@ -7,7 +7,7 @@ axes, which is Core ML's limit.
 A query's K = ΣP locations are one axis of x, y, x, y, ..., because runtimes broadcast slowly over a last axis of 2.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -86,8 +86,8 @@ def _sample_all(
     sample: Callable[..., Tensor], seen: Tensor, offsets: Tensor, weights: Tensor, anchors: Tensor
 ) -> Tensor:
     """One camera, with sizes that never depend on the data. Unseen samples go far outside, where they cost least."""
-    anchors = torch.where(seen[:, :, None, None], anchors, -1e4)
-    return torch.where(seen[:, :, None], sample(offsets, weights, anchors), 0.0)
+    anchors = anchors.masked_fill(~seen[:, :, None, None], -1e4)
+    return sample(offsets, weights, anchors).masked_fill(~seen[:, :, None], 0)
 
 
 def _sample_seen(sample: Callable[..., Tensor], seen: Tensor, *of_queries: Tensor) -> Tensor:
@@ -96,12 +96,12 @@ def _sample_seen(sample: Callable[..., Tensor], seen: Tensor, *of_queries: Tenso
     One more query goes first. No tensor is then empty, and its result, set to zero, serves every unseen query.
     """
     seen = seen.long()
-    anywhere = seen.sum(0).clamp(max=1)
+    anywhere = (seen.sum(0) > 0).long()
     chosen = anywhere.nonzero()[:, 0]
     kept = torch.cat([seen[:, :1] * 0, seen.index_select(1, chosen)], 1)
     chosen = torch.cat([anywhere[:1] * 0, chosen])
     result = sample(*(tensor.index_select(1, chosen) for tensor in of_queries))
-    return torch.where(kept[:, :, None] > 0, result, 0.0).index_select(1, anywhere.cumsum(0) * anywhere)
+    return result.masked_fill(kept[:, :, None] == 0, 0).index_select(1, anywhere.cumsum(0) * anywhere)
 
 
 def _for_points(rows: Sequence[Tensor], points: Sequence[int]) -> Tensor:
@@ -129,31 +129,27 @@ def _locate(problem: Problem, table: Tensor, references: Tensor, offsets: Tensor
     return origins + offsets / _for_points(_widths_and_heights(table, offsets), points)
 
 
-def _levels(pixels: Tensor, sides: Sides, axis: int) -> Iterator[Tensor]:
+def _levels(value: Tensor, sides: Sides) -> Sequence[Tensor]:
     """Each level's pixels. The last takes all that are left, so a graph fails if the shapes do not add up to S."""
-    start = 0
-    for height, width in sides[:-1]:
-        yield pixels.narrow(axis, start, height * width)
-        start = start + height * width
-    yield pixels.narrow(axis, start, pixels.shape[axis] - start) if len(sides) > 1 else pixels
+    areas = [height * width for height, width in sides[:-1]]
+    return _split(value, [*areas, value.shape[1] - sum(areas)], 1)
 
 
 def _bilinear(problem: Problem, sides: Sides, value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
-    """Each level is summed before the next is sampled, and queries are the last axis, along which sums are fast."""
+    """Points are summed in groups, so that few samples are held at once. Sums are fastest with the queries last."""
     batch, queries = weights.shape[:2]
     heads, channels, samples = problem.heads, problem.channels, problem.samples
     grid = locations * 2 - 1
-    grid = torch.where(grid.abs() < 3, grid, -3.0)  # Runtimes differ on huge, infinite and NaN coordinates.
+    grid = grid.masked_fill(~(grid.abs() < 3), -3)  # Runtimes differ on huge, infinite and NaN coordinates.
     grid = grid.reshape(batch, queries, heads * samples, 2).transpose(1, 2).reshape(batch * heads, samples, queries, 2)
-    weights = (
-        weights.reshape(batch, queries, heads * samples).transpose(1, 2).reshape(batch * heads, 1, samples, queries)
-    )
-    grids, level_weights = _split(grid, problem.points, 1), _split(weights, problem.points, 2)
-    sums = []
-    for level, pixels in enumerate(_levels(value.flatten(2), sides, 1)):
+    weights = weights.flatten(2).transpose(1, 2).reshape(batch * heads, 1, samples, queries)
+    parts = 2 if len(sides) == 1 and samples > 1 else 1  # A group is a level's points, or half of an only level's.
+    counts = problem.points if parts == 1 else (samples // 2, samples - samples // 2)
+    groups, sums = list(zip(_split(grid, counts, 1), _split(weights, counts, 2), strict=True)), []
+    for level, pixels in enumerate(_levels(value.flatten(2), sides)):
         maps = pixels.transpose(1, 2).reshape(batch * heads, channels, *sides[level])
-        sampled = F.grid_sample(maps, grids[level], padding_mode="zeros", align_corners=False)
-        sums.append((sampled * level_weights[level]).sum(2))
+        for where, weight in groups[level * parts : (level + 1) * parts]:
+            sums.append((F.grid_sample(maps, where, padding_mode="zeros", align_corners=False) * weight).sum(2))
     return reduce(torch.add, sums).reshape(batch, heads * channels, queries).transpose(1, 2)
 
 
@@ -165,13 +161,13 @@ def _discrete(
     heads, channels, points = problem.heads, problem.channels, problem.points
     sizes = _for_points(_widths_and_heights(table, locations), points)
     nearest = locations.detach() * sizes + 0.5
-    nearest = torch.where(nearest > 0, nearest, 0.0)
+    nearest = nearest.masked_fill(~(nearest > 0), 0)
     nearest = torch.where(nearest < sizes, nearest, sizes - 1).long().reshape(batch, queries, heads, problem.samples, 2)
     columns, lines = (_split(coordinate, points, 3) for coordinate in nearest.unbind(4))
     sample = torch.arange(batch, device=value.device)[:, None, None, None]
     head = torch.arange(heads, device=value.device)[:, None]
     sums, level_weights = [], _split(weights, points, 3)
-    for level, pixels in enumerate(_levels(value, sides, 1)):
+    for level, pixels in enumerate(_levels(value, sides)):
         height, width = sides[level]
         index = ((sample * height + lines[level]) * width + columns[level]) * heads + head
         rows = pixels.reshape(batch * height * width * heads, channels).index_select(0, index.flatten())
