@@ -129,6 +129,8 @@ def assert_follows_sizes(run, model, sizes=OTHER_SIZES):
 
 
 def traced(model, example):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this release of torch has no torch.jit.trace")
     file = io.BytesIO()
     torch.jit.save(torch.jit.trace(model, example), file)
     return torch.jit.load(io.BytesIO(file.getvalue()))

@@ -1,155 +1,274 @@
-"""ONNX export to standard operators, and saved `torch.export` programs."""
+"""Every export route gives the model's results, at the example's sizes and at others."""
 
+import copy
+import re
 import subprocess
 import sys
+import warnings
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
-from torch.export import Dim
 
 import triton_deform
-from triton_deform.nn import MSDeformAttn, SpatialCrossAttention, TemporalSelfAttention
+from tests import export_cases as cases
+from tests.export_cases import EXAMPLE, KINDS, OTHER_SIZES, Model, assert_follows_sizes, in_onnx_runtime, inputs
+from tests.helpers import VARIANTS, assert_results, variant
+from triton_deform import accuracy
+from triton_deform.export import decompose
 
-SHAPES = [(4, 3), (2, 3)]
-BATCH, QUERIES = Dim.DYNAMIC, Dim.DYNAMIC
-
-
-class Exported(nn.Module):
-    """A layer whose level shapes are a list, a tensor that it holds, or an input."""
-
-    def __init__(self, shapes):
-        super().__init__()
-        self.layer = self.build()
-        for parameter in self.parameters():
-            nn.init.normal_(parameter, std=0.4)
-        self.shapes = nn.Buffer(torch.tensor(SHAPES)) if shapes == "buffer" else SHAPES
-        self.eval()
-
-    def forward(self, inputs):
-        return self.call(**{"shapes": self.shapes} | inputs)
-
-
-class Points(Exported):
-    coordinates = 2
-    dynamic = (("query", {0: BATCH, 1: QUERIES}), ("references", {0: BATCH, 1: QUERIES}), ("value", {0: BATCH}))
-
-    def build(self):
-        return MSDeformAttn(8, 2, 2, 3)
-
-    def call(self, query, references, value, shapes):
-        return self.layer(query, references, value, shapes, None, value[..., 0] > 1)
-
-    def inputs(self, batch, queries):
-        references = torch.rand(batch, queries, 2, self.coordinates)
-        return {"query": torch.randn(batch, queries, 8), "references": references, "value": torch.randn(batch, 18, 8)}
-
-
-class Boxes(Points):
-    coordinates = 4
-
-
-class Temporal(Exported):
-    """Its queries are its pixels, so only the batch varies."""
-
-    dynamic = (("query", {0: BATCH}), ("references", {0: BATCH}), ("value", {0: BATCH}))
-
-    def build(self):
-        return TemporalSelfAttention(8, 2, 2, 3)
-
-    def call(self, query, references, value, shapes):
-        first = self.layer(query, reference_points=references, spatial_shapes=shapes)
-        return self.layer(first, value=value, reference_points=references, spatial_shapes=shapes)
-
-    def inputs(self, batch, queries):
-        references = torch.rand(2 * batch, 18, 2, 2)
-        return {"query": torch.randn(batch, 18, 8), "references": references, "value": torch.randn(2 * batch, 18, 8)}
-
-
-class Spatial(Exported):
-    dynamic = (
-        ("query", {0: BATCH, 1: QUERIES}),
-        ("references", {1: BATCH, 2: QUERIES}),
-        ("mask", {1: BATCH, 2: QUERIES}),
-        ("value", {2: BATCH}),
-    )
-
-    def build(self):
-        return SpatialCrossAttention(8, 2, 2, 2, 4)
-
-    def call(self, query, references, mask, value, shapes):
-        return self.layer(query, value, value, reference_points_cam=references, bev_mask=mask, spatial_shapes=shapes)
-
-    def inputs(self, batch, queries):
-        mask = torch.rand(2, batch, queries, 2) > 0.7
-        references = torch.rand(2, batch, queries, 2, 2).masked_fill(~mask.any(-1)[..., None, None], torch.nan)
-        query, value = torch.randn(batch, queries, 8), torch.randn(2, 18, batch, 8)
-        return {"query": query, "references": references, "mask": mask, "value": value}
-
-
-class Discrete(Points):
-    def call(self, query, references, value, shapes):
-        offsets, logits = (tensor.flatten(3, 4) for tensor in self.layer.project_query(query))
-        options = {"points_per_level": [2, 4], "sampling": "discrete"}
-        value = value.unflatten(-1, (2, 4))
-        return triton_deform.fused_ms_deform_attn(value, shapes, references, offsets, logits, **options)
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+STORED = Path(__file__).parent / "ops" / "stored"
+each_kind = pytest.mark.parametrize("kind", KINDS)
+each_form = pytest.mark.parametrize("tables", ["lists", "tensors"])
 
 
 def onnx_runner(path):
-    """Check that a file has only standard operators, and return a function that runs it."""
-    graph = pytest.importorskip("onnx").load(path)
-    assert {node.domain for node in graph.graph.node} == {""}
-    assert not graph.functions
-    session = pytest.importorskip("onnxruntime").InferenceSession(path)
+    """A function that runs a file of standard operators on a dictionary of inputs."""
+    run = in_onnx_runtime(pytest.importorskip("onnx").load(path))
+    return lambda inputs: run(*inputs.values())
 
-    def run(inputs):
-        feed = {slot.name: tensor.numpy() for slot, tensor in zip(session.get_inputs(), inputs.values(), strict=True)}
-        return torch.from_numpy(session.run(None, feed)[0])
 
-    return run
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@each_kind
+@each_form
+def test_a_trace_follows_sizes_and_does_not_warn(kind, tables):
+    model = Model(kind, tables)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", torch.jit.TracerWarning)
+        trace = cases.traced(model, inputs(*EXAMPLE))
+    assert {node.kind().partition("::")[0] for node in trace.inlined_graph.nodes()} == {"aten", "prim"}
+    assert_follows_sizes(trace, model)
+
+
+@each_kind
+def test_a_trace_of_one_sample_and_one_query_follows_sizes(kind):
+    model = Model(kind)
+    assert_follows_sizes(cases.traced(model, inputs(*OTHER_SIZES[-1])), model)
+
+
+@pytest.mark.parametrize("kind", ["discrete", "boxes", "detr_layer", "temporal_layer", "spatial_layer"])
+def test_a_trace_has_at_most_five_axes_where_its_caller_has(kind):
+    example = inputs(*EXAMPLE)
+    trace, ranks = cases.traced(Model(kind), example), []
+
+    class Ranks(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            result = operator(*args, **(kwargs or {}))
+            ranks.append(getattr(result, "ndim", 0))
+            return result
+
+    with Ranks(), torch.no_grad():
+        trace(*example)
+    assert max(ranks) in (4, 5)
+
+
+class Operator(nn.Module):
+    """An operator as a model whose inputs are the tensors that it has."""
+
+    def __init__(self, problem, tensors):
+        super().__init__()
+        self.call, self.blank = accuracy.operator(problem), tensors._make([None] * len(tensors))
+        self.names = [name for name, tensor in tensors._asdict().items() if tensor is not None]
+
+    def given(self, tensors):
+        return tuple(getattr(tensors, name) for name in self.names)
+
+    def forward(self, *given):
+        return self.call(self.blank._replace(**dict(zip(self.names, given, strict=True))))
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64], ids=str)
+def test_a_trace_keeps_the_numerical_contract(name, dtype):
+    problem, tensors = variant(name, dtype, "cpu")
+    model, grad_out = Operator(problem, tensors), accuracy.smooth_grad_out(problem, tensors)
+    trace = cases.traced(model, model.given(tensors))
+    results = accuracy.evaluate(lambda given: trace(*model.given(given)), tensors, grad_out)
+    assert_results(problem, tensors, grad_out, results)
+    assert results["output"].is_contiguous()
+
+
+@pytest.mark.parametrize("name", ["plain", "plain-discrete", "boxes", "tsa", "sca"])
+def test_onnx_runtime_treats_what_is_not_finite_as_the_operator_does(name, tmp_path):
+    problem, tensors = variant(name, device="cpu")
+    model = Operator(problem, tensors)
+    pytest.importorskip("onnx")
+    torch.onnx.export(model, model.given(tensors), tmp_path / "model.onnx", opset_version=16, dynamo=False)
+    tensors.offsets.view(-1)[::5][:4] = torch.tensor([torch.nan, torch.inf, -torch.inf, 3e30])
+    tensors.logits.view(-1)[-1] = torch.nan
+    if tensors.visible is not None:
+        tensors.logits[:, 0], tensors.offsets[:, 1, 0, 0] = torch.nan, torch.nan  # No camera sees query 0.
+        tensors.references[~tensors.visible] = torch.nan
+    expected = model(*model.given(tensors))
+    assert expected.isnan().any() and not expected.isnan().all()
+    found = onnx_runner(tmp_path / "model.onnx")(dict(enumerate(model.given(tensors))))
+    torch.testing.assert_close(found, expected, equal_nan=True)
+
+
+def test_cameras_that_see_nothing():
+    model = Model("spatial")
+    run = in_onnx_runtime(cases.onnx_by_tracing(model, inputs(*EXAMPLE)))
+    fine, coarse, query = inputs(*EXAMPLE)
+    blind = torch.linalg.lstsq(model.project.weight[90:93].detach(), torch.full((3, 1), -9.0)).solution
+    given = fine, coarse, blind[:, 0].expand_as(query).contiguous()
+    assert not model(*given).any() and not run(*given).any()
+
+
+@pytest.mark.parametrize("name", ["plain", "plain-discrete", "sca"])
+def test_a_trace_fails_on_shapes_or_cameras_that_do_not_fit(name):
+    problem, tensors = variant(name, device="cpu")
+    tensors = tensors._replace(shapes=torch.tensor(problem.shapes))
+    model = Operator(problem, tensors)
+    trace = cases.traced(model, model.given(tensors))
+    wrong = [tensors._replace(shapes=tensors.shapes - torch.tensor([[1, 0], [0, 0]]))]
+    if tensors.visible is not None:
+        more = {name: getattr(tensors, name).repeat_interleave(2, 1) for name in ("value", "references", "visible")}
+        wrong.append(tensors._replace(**more))
+    for given in wrong:
+        with pytest.raises(RuntimeError, match=r"shape|size"):
+            trace(*model.given(given))
+
+
+def test_tracing_checks_the_examples_tables():
+    problem, tensors = variant("plain", device="cpu")
+    for change, message in [
+        ({"shapes": torch.tensor([(3, 5), (2, 2)])}, "must add up to the S = 17"),
+        ({"starts": torch.tensor([0, 14])}, re.escape("running sum of H·W, [0, 15], got [0, 14]")),
+        ({"logits": tensors.logits[:1]}, re.escape("(B=2, Q=17, M=1, L=2, P=2), got (1, 17, 1, 2, 2)")),
+    ]:
+        model = Operator(problem, tensors._replace(**change))
+        with pytest.raises(ValueError, match=message):
+            cases.traced(model, model.given(tensors._replace(**change)))
+
+
+@each_kind
+@each_form
+def test_onnx_by_tracing_follows_sizes(kind, tables):
+    model = Model(kind, tables)
+    assert_follows_sizes(in_onnx_runtime(cases.onnx_by_tracing(model, inputs(*EXAMPLE))), model)
+
+
+@pytest.mark.parametrize("opset", [11, 12])
+def test_discrete_sampling_exports_to_old_opsets(opset):
+    model = Model("discrete")
+    assert_follows_sizes(in_onnx_runtime(cases.onnx_by_tracing(model, inputs(*EXAMPLE), opset)), model)
 
 
 @pytest.mark.parametrize(
-    ("kind", "shapes"),
-    [(Points, "list"), (Boxes, "buffer"), (Temporal, "input"), (Spatial, "input"), (Discrete, "input")],
+    ("kind", "tables"),
+    [("discrete", "tensors"), ("detr_layer", "lists"), slow("temporal", "tensors"), slow("spatial_layer", "lists")],
 )
-def test_onnx_keeps_batch_and_queries_dynamic(kind, shapes, tmp_path):
-    pytest.importorskip("onnxscript")
-    model, dynamic = kind(shapes), dict(kind.dynamic)
-    example, tables = model.inputs(3, 5), [{}, {}]
-    if shapes == "input":  # The graph must follow its input, not the example's values.
-        tables = [{"shapes": torch.tensor(SHAPES)}, {"shapes": torch.tensor([(1, 2), (2, 8)])}]
-        dynamic["shapes"] = None
-    arguments = {"inputs": example | tables[0]}
-    torch.onnx.export(model, (), tmp_path / "model.onnx", kwargs=arguments, dynamic_shapes={"inputs": dynamic})
-    run = onnx_runner(tmp_path / "model.onnx")
-    for (batch, queries), table in zip([(4, 9), (1, 1)], tables, strict=True):
-        inputs = model.inputs(batch, queries) | table
-        torch.testing.assert_close(run(inputs), model(inputs))
+def test_onnx_by_dynamo_follows_sizes(kind, tables):
+    model = Model(kind, tables)
+    assert_follows_sizes(in_onnx_runtime(cases.onnx_by_dynamo(model, inputs(*EXAMPLE))), model)
 
 
 def test_onnx_export_refuses_shapes_that_do_not_describe_the_value():
     pytest.importorskip("onnxscript")
-    model = Points("list")
-    model.shapes = [(4, 3), (2, 2)]
-    with pytest.raises(torch.onnx.OnnxExporterError, match="must add up to the S = 18"):
-        torch.onnx.export(model, (), kwargs={"inputs": model.inputs(2, 5)})
+    problem, tensors = variant("plain", device="cpu")
+    model = Operator(replace(problem, shapes=((3, 5), (2, 2))), tensors)
+    with pytest.raises(torch.onnx.OnnxExporterError, match="must add up to the S = 17"):
+        torch.onnx.export(model, model.given(tensors), dynamo=True, verbose=False)
 
 
-def test_saved_programs_load_in_a_new_process(tmp_path):
-    for kind, shapes in ((Points, "list"), (Temporal, "buffer"), (Spatial, "buffer")):
-        model = kind(shapes)
-        program = torch.export.export(model, (model.inputs(3, 5),), dynamic_shapes=(dict(kind.dynamic),))
-        assert torch.ops.triton_deform.attend.default in [node.target for node in program.graph.nodes]
-        torch.export.save(program, tmp_path / f"{kind.__name__}.pt2")
-        inputs = model.inputs(4, 9)
-        torch.save((inputs, model(inputs)), tmp_path / f"{kind.__name__}.pt")
-    script = (
-        "import pathlib, sys, torch, triton_deform\n"
-        "for path in pathlib.Path(sys.argv[1]).glob('*.pt2'):\n"
-        "    inputs, expected = torch.load(path.with_suffix('.pt'))\n"
-        "    torch.testing.assert_close(torch.export.load(path).module()(inputs), expected)\n"
-        "    print(path.stem)\n"
-    )
-    done = subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True, text=True)
-    assert sorted(done.stdout.split()) == ["Points", "Spatial", "Temporal"], done.stderr
+@each_kind
+def test_a_program_holds_the_operator_and_follows_sizes(kind):
+    model = Model(kind)
+    program = cases.program(model, inputs(*EXAMPLE))
+    assert torch.ops.triton_deform.attend.default in [node.target for node in program.graph.nodes]
+    assert_follows_sizes(program.module(), model, OTHER_SIZES[:2])
+
+
+@pytest.mark.parametrize(("kind", "tables"), [("boxes", "lists"), slow("spatial", "tensors")])
+def test_a_decomposed_program_holds_standard_operators_and_follows_sizes(kind, tables):
+    model = Model(kind, tables)
+    program = cases.decomposed(model, inputs(*EXAMPLE))
+    assert {getattr(node.target, "namespace", "aten") for node in program.graph.nodes} == {"aten"}
+    assert_follows_sizes(program.module(), model, OTHER_SIZES[:2])
+
+
+def test_decompose_takes_only_a_program():
+    with pytest.raises(TypeError, match=re.escape("must be the result of torch.export.export, got Model")):
+        decompose(Model("plain"))
+
+
+@pytest.mark.slow
+def test_aot_inductor_follows_sizes(tmp_path):
+    model, path = Model("fused", "tensors"), str(tmp_path / "model.pt2")
+    torch._inductor.aoti_compile_and_package(cases.program(model, inputs(*EXAMPLE)), package_path=path)
+    assert_follows_sizes(torch._inductor.aoti_load_package(path), model, OTHER_SIZES[:2])
+
+
+@pytest.mark.parametrize("route", ["trace", "onnx", slow("program")])
+def test_a_patched_layer_follows_sizes(route):
+    hosts = pytest.importorskip("transformers.models.mask2former.modeling_mask2former")
+
+    class Host(Model):
+        def host(self, pixels, query, shapes, starts):
+            references = self.references(query, 2, 4)
+            return self.layer(query, None, pixels, reference_points=references, spatial_shapes_list=shapes)[0]
+
+    host = Host("host")
+    host.layer = hosts.Mask2FormerPixelDecoderEncoderMultiscaleDeformableAttention(cases.WIDTH, cases.HEADS, 2, 3)
+    model, example = copy.deepcopy(host), inputs(*EXAMPLE)
+    triton_deform.patch(model)
+    exports = {
+        "trace": lambda: cases.traced(model, example),
+        "onnx": lambda: in_onnx_runtime(cases.onnx_by_tracing(model, example)),
+        "program": lambda: in_onnx_runtime(cases.onnx_of_a_program(model, example)),
+    }
+    assert_follows_sizes(exports[route](), host)
+
+
+def test_files_load_in_a_new_process(tmp_path):
+    """A trace and a decomposed program load without this package, and a program as it is loads after its import."""
+    model, example = Model("boxes"), inputs(*EXAMPLE)
+    program = torch.export.export(model, example)
+    torch.export.save(program, tmp_path / "program.pt2")
+    torch.export.save(decompose(program), tmp_path / "decomposed.pt2")
+    torch.save((example, model(*example)), tmp_path / "call.pt")
+    if hasattr(torch.jit, "trace"):
+        torch.jit.trace(model, example).save(tmp_path / "trace.pt")
+    script = """if True:
+        import os, sys, torch
+        os.chdir(sys.argv[1])
+        inputs, expected = torch.load("call.pt")
+        models = [torch.export.load("decomposed.pt2").module()]
+        models += [torch.jit.load("trace.pt")] if os.path.exists("trace.pt") else []
+        torch.testing.assert_close([model(*inputs) for model in models], [expected] * len(models))
+        assert "triton_deform" not in sys.modules
+        sys.path.insert(0, sys.argv[2])
+        import triton_deform
+        torch.testing.assert_close(torch.export.load("program.pt2").module()(*inputs), expected)
+    """
+    root = Path(triton_deform.__file__).parents[1]
+    done = subprocess.run([sys.executable, "-c", script, tmp_path, root], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.fixture
+def stored():
+    """A program with all four operators and one call of it, as version 0.1.0 wrote them on torch 2.11."""
+    if torch.__version__ < "2.9":
+        pytest.skip("this release of torch cannot read the archives of torch 2.11")
+    return torch.export.load(STORED / "program.pt2"), torch.load(STORED / "call.pt")
+
+
+def test_a_stored_program_runs_and_trains(stored):
+    program, call = stored
+    value, *others = call["inputs"]
+    output = program.module()(value.requires_grad_(), *others)
+    output.square().sum().backward()
+    torch.testing.assert_close((output, value.grad), (call["output"], call["grad_value"]))
+
+
+@pytest.mark.slow
+def test_a_stored_program_decomposes(stored):
+    program, call = stored
+    torch.testing.assert_close(decompose(program).module()(*call["inputs"]), call["output"])

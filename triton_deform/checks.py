@@ -24,6 +24,7 @@ from triton_deform.problem import (
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 INTEGERS = (torch.int32, torch.int64)
+_WHOLE = (int, torch.SymInt)
 
 # An axis is (label, *allowed sizes). With no sizes, any is allowed.
 Axis = tuple[Any, ...]
@@ -77,7 +78,7 @@ def _label(axis: Axis) -> str:
 def integers(name: str, items: Any) -> tuple[Any, ...]:
     """Read a list of whole numbers, leaving symbolic ones symbolic."""
     try:
-        return tuple([item if isinstance(item, (int, torch.SymInt)) else index(item) for item in items])
+        return tuple([item if isinstance(item, _WHOLE) else index(item) for item in items])
     except TypeError:
         raise TypeError(f"{name} must be a list of integers, got {items!r}") from None
 

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -10,8 +11,9 @@ from torch.autograd import forward_ad
 import triton_deform
 from tests.helpers import DEVICE, OPERATORS, assert_results, make, run, variant
 from triton_deform import accuracy, workloads
+from triton_deform.ops import library
 from triton_deform.ops.library import backward_op, forward_op
-from triton_deform.problem import Options
+from triton_deform.problem import Needs, Options
 
 each = pytest.mark.parametrize("name", OPERATORS)
 
@@ -188,3 +190,54 @@ def test_exported_programs_and_batched_gradients_refuse_other_derivatives_too():
     jacobian = torch.autograd.functional.jacobian(Layer(), offsets.requires_grad_(), vectorize=True, create_graph=True)
     with pytest.raises(NotImplementedError, match="second derivative"):
         (jacobian.square().sum() + offsets.sum()).backward()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"spatial_shapes": [(np.int64(3), np.int32(5)), (4, np.int64(2))]},
+        {"spatial_shapes": [(torch.tensor(3), 5), (torch.tensor(4), torch.tensor(2, dtype=torch.int32))]},
+        {"spatial_shapes": np.array([(3, 5), (4, 2)]), "level_start_index": np.array([0, 15])},
+        {"level_start_index": [0, torch.tensor(15)], "query_grid": (np.int64(1), np.int64(7))},
+        {"offset_scale": np.float32(0.25)},
+    ],
+    ids=["numpy", "0-d", "arrays", "starts", "scale"],
+)
+def test_numbers_in_other_forms_work_eagerly_and_in_one_graph(changes):
+    problem, tensors = variant("boxes")
+    names = ("value", "spatial_shapes", "reference_points", "sampling_offsets", "attention_logits")
+    arguments, options = workloads.arguments(problem, tensors)
+    given = dict(zip(names, arguments, strict=True)) | options | {"offset_scale": 0.25}
+    operator = triton_deform.fused_ms_deform_attn
+    expected = operator(**given)
+    for call in (operator, torch.compile(operator, fullgraph=True, backend="aot_eager")):
+        torch.testing.assert_close(call(**given | changes), expected)
+
+
+def test_a_compiled_call_follows_numpy_numbers_and_checks_a_list_of_starts():
+    problem, tensors = variant("plain")
+    compiled = torch.compile(triton_deform.ms_deform_attn, backend="aot_eager")
+    for first in [(3, 5), (5, 3)]:
+        given = tensors.value, [tuple(map(np.int64, first)), (2, 1)], tensors.offsets, tensors.logits
+        torch.testing.assert_close(compiled(*given), triton_deform.ms_deform_attn(*given))
+    with pytest.raises(ValueError, match="level_start_index must be the running sum"):
+        compiled(tensors.value, problem.shapes, tensors.offsets, tensors.logits, level_start_index=[0, 14])
+
+
+@pytest.mark.parametrize("field", ["shapes", "starts", "references", "visible", "value"])
+def test_a_tensor_from_inference_mode_serves_training(field):
+    problem, tensors = variant("sca")
+    tensors = tensors._replace(shapes=torch.tensor(problem.shapes), starts=torch.tensor([0, 15]))
+    with torch.inference_mode():
+        cached = tensors._replace(**{field: getattr(tensors, field).clone()})
+    grad_out = accuracy.smooth_grad_out(problem, tensors)
+    results = run(problem, cached, "auto", grad_out, Needs(offsets=True, logits=True))
+    assert_results(problem, tensors, grad_out, results)
+
+
+def test_empty_lists_may_come_as_none():
+    """That is how AOTInductor calls the operator."""
+    problem, tensors = variant("plain")
+    tensors = tensors._replace(shapes=torch.tensor(problem.shapes))
+    found = library._forward(*tensors, problem.operator, None, None, "bilinear", 0.5, None, "auto")
+    assert torch.equal(found, accuracy.operator(problem)(tensors))

@@ -38,16 +38,15 @@ def attend(tensors: Tensors, options: Options) -> Tensor:
         raise NotImplementedError(_NO_FORWARD_AD)
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return trace(tensors, options)
-    if transforms_active() or _needs_gradient(tensors):
+    if transforms_active() or (torch.is_grad_enabled() and _any_requires_grad(tensors)):
         return DeformableAttention.apply(*tensors, _Held(options))
     return _forward(tensors, options)
 
 
-def _needs_gradient(tensors: Tensors) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors.differentiable:
-            if getattr(tensor, "requires_grad", False):
-                return True
+def _any_requires_grad(tensors: Tensors) -> bool:
+    for tensor in tensors.differentiable:  # noqa: SIM110  A generator would cost every call more host time.
+        if getattr(tensor, "requires_grad", False):
+            return True
     return False
 
 
@@ -139,7 +138,7 @@ def _autograd_kernel(*arguments: Any) -> Tensor:
     tensors, options = unpack(arguments)
     if in_forward_ad() and any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in arguments[:4]):
         raise NotImplementedError(_NO_FORWARD_AD)
-    if _needs_gradient(tensors):
+    if torch.is_grad_enabled() and _any_requires_grad(tensors):
         return DeformableAttention.apply(*tensors, _Held(options))
     with below_autograd():
         return forward_op(*tensors, *options)

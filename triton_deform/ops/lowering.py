@@ -24,7 +24,7 @@ def _needs_the_host(arguments: Sequence[Any]) -> bool:
     """A CUDA graph takes no input on the CPU, and cannot record the PyTorch backend, which waits for the GPU."""
     tensors, options = unpack(arguments)
     on_cpu = any(table is not None and table.is_cpu for table in tensors.level_tables)
-    return tensors.value.is_cuda and (on_cpu or options.backend == "torch")
+    return not tensors.value.is_cpu and (on_cpu or options.backend == "torch")
 
 
 for _operator in (forward_op, backward_op):
