@@ -3,7 +3,9 @@
 import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._inductor import compile_fx, scheduler  # noqa: F401  Its import must not happen among fake tensors.
+from torch._guards import detect_fake_mode
+from torch._inductor import scheduler
+from torch._inductor.compile_fx import compile_fx
 from torch._subclasses import FakeTensorMode
 
 import triton_deform
@@ -64,7 +66,12 @@ def test_inductors_partitions(shapes, starts, backend, recorded, monkeypatch):
     monkeypatch.setattr(scheduler, "has_triton", lambda: True)
     options = {"triton.cudagraphs": True, "graph_partition": True, "fx_graph_cache": False}
     options |= {"pattern_matcher": False, "joint_graph_constant_folding": False}  # These two make real tensors.
-    compiled = torch.compile(Layer(), fullgraph=True, options=options)
+
+    def inductor(graph, example):
+        own = [detect_fake_mode().from_tensor(tensor, static_shapes=True) for tensor in example]
+        return compile_fx(graph, own, config_patches=options)
+
+    compiled = torch.compile(Layer(), fullgraph=True, backend=inductor)
     with FakeTensorMode(allow_non_fake_inputs=True), torch.inference_mode(), pytest.raises(Partitioned) as stop:
         compiled(*arguments("cuda", shapes, starts, backend))
     (partition,) = stop.value.args

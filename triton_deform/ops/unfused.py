@@ -147,7 +147,7 @@ def _bilinear(problem: Problem, sides: Sides, value: Tensor, locations: Tensor, 
     counts = problem.points if parts == 1 else (samples // 2, samples - samples // 2)
     groups, sums = list(zip(_split(grid, counts, 1), _split(weights, counts, 2), strict=True)), []
     for level, pixels in enumerate(_levels(value.flatten(2), sides)):
-        maps = pixels.transpose(1, 2).reshape(batch * heads, channels, *sides[level])
+        maps = pixels.transpose(1, 2).contiguous().reshape(batch * heads, channels, *sides[level])
         for where, weight in groups[level * parts : (level + 1) * parts]:
             sums.append((F.grid_sample(maps, where, padding_mode="zeros", align_corners=False) * weight).sum(2))
     return reduce(torch.add, sums).reshape(batch, heads * channels, queries).transpose(1, 2)
@@ -167,7 +167,7 @@ def _discrete(
     sample = torch.arange(batch, device=value.device)[:, None, None, None]
     head = torch.arange(heads, device=value.device)[:, None]
     sums, level_weights = [], _split(weights, points, 3)
-    for level, pixels in enumerate(_levels(value, sides)):
+    for level, pixels in enumerate(_levels(value.flatten(2), sides)):
         height, width = sides[level]
         index = ((sample * height + lines[level]) * width + columns[level]) * heads + head
         rows = pixels.reshape(batch * height * width * heads, channels).index_select(0, index.flatten())
