@@ -135,6 +135,19 @@ def test_a_trace_fails_on_shapes_or_cameras_that_do_not_fit(name):
             trace(*model.given(given))
 
 
+@pytest.mark.parametrize("name", ["plain", "plain-discrete"])
+def test_an_onnx_graph_fails_on_shapes_that_leave_pixels_over(name, tmp_path):
+    problem, tensors = variant(name, device="cpu")
+    tensors = tensors._replace(shapes=torch.tensor(problem.shapes))
+    model = Operator(problem, tensors)
+    pytest.importorskip("onnx")
+    torch.onnx.export(model, model.given(tensors), tmp_path / "model.onnx", opset_version=16, dynamo=False)
+    run = onnx_runner(tmp_path / "model.onnx")
+    tensors.shapes[0, 0] -= 1
+    with pytest.raises(Exception, match="cannot be reshaped"):
+        run(dict(enumerate(model.given(tensors))))
+
+
 def test_tracing_checks_the_examples_tables():
     problem, tensors = variant("plain", device="cpu")
     for change, message in [

@@ -56,4 +56,5 @@ def _sides(table: Tensor) -> list[Any]:
     sides = table.flatten().tolist()
     for side in sides:
         private.assume(side >= 1)
+        torch.empty(side)  # This tells torch 2.8 that the number is a size.
     return sides

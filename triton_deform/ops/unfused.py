@@ -73,8 +73,8 @@ def around(sample: Sampler, problem: Problem, tensors: Tensors, table: Tensor, s
 
 
 def _split(tensor: Tensor, sizes: Sequence[int], axis: int) -> Sequence[Tensor]:
-    """A runtime would copy a tensor to split it into one part."""
-    return tensor.split(list(sizes), axis) if len(sizes) > 1 else [tensor]
+    """A split into one part is a copy. It is kept only where it gives a tracer's symbol to the axis."""
+    return tensor.split(list(sizes), axis) if len(sizes) > 1 or isinstance(sizes[0], torch.SymInt) else [tensor]
 
 
 def _views(tensor: Tensor, views: int) -> Sequence[Tensor]:
@@ -130,9 +130,11 @@ def _locate(problem: Problem, table: Tensor, references: Tensor, offsets: Tensor
 
 
 def _levels(value: Tensor, sides: Sides) -> Sequence[Tensor]:
-    """Each level's pixels. The last takes all that are left, so a graph fails if the shapes do not add up to S."""
-    areas = [height * width for height, width in sides[:-1]]
-    return _split(value, [*areas, value.shape[1] - sum(areas)], 1)
+    """Each level's pixels. A graph fails when it runs on shapes that do not add up to S."""
+    areas = [height * width for height, width in sides]
+    if torch.jit.is_tracing():  # Its ONNX exporter slices, and would not notice pixels that are left over.
+        areas[-1] = value.shape[1] - sum(areas[:-1])
+    return _split(value, areas, 1)
 
 
 def _bilinear(problem: Problem, sides: Sides, value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
