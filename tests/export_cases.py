@@ -62,7 +62,7 @@ class Model(nn.Module):
     def cameras(self, query):
         """Anchors (B, N, Q, Z, 2), which hold NaN where the camera does not see the query, and (B, N, Q)."""
         visible = self.draw(query, CAMERAS, first=90) > 0.2
-        anchors = self.references(query, CAMERAS, 2, 2).masked_fill(~visible[..., None, None], torch.nan)
+        anchors = self.references(query, CAMERAS, 2, 2) * visible[..., None, None] / visible[..., None, None]
         return anchors.transpose(1, 2), visible.transpose(1, 2)
 
     def plain(self, pixels, query, shapes, starts):

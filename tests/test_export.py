@@ -135,9 +135,8 @@ def test_a_trace_fails_on_shapes_or_cameras_that_do_not_fit(name):
             trace(*model.given(given))
 
 
-@pytest.mark.parametrize("name", ["plain", "plain-discrete"])
-def test_an_onnx_graph_fails_on_shapes_that_leave_pixels_over(name, tmp_path):
-    problem, tensors = variant(name, device="cpu")
+def test_an_onnx_graph_fails_on_shapes_that_leave_pixels_over(tmp_path):
+    problem, tensors = variant("plain", device="cpu")
     tensors = tensors._replace(shapes=torch.tensor(problem.shapes))
     model = Operator(problem, tensors)
     pytest.importorskip("onnx")

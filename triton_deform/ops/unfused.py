@@ -130,7 +130,7 @@ def _locate(problem: Problem, table: Tensor, references: Tensor, offsets: Tensor
 
 
 def _levels(value: Tensor, sides: Sides) -> Sequence[Tensor]:
-    """Each level's pixels. A graph fails when it runs on shapes that do not add up to S."""
+    """Each level's pixels."""
     areas = [height * width for height, width in sides]
     if torch.jit.is_tracing():  # Its ONNX exporter slices, and would not notice pixels that are left over.
         areas[-1] = value.shape[1] - sum(areas[:-1])
