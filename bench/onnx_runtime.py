@@ -14,6 +14,7 @@ from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -38,7 +39,6 @@ HEADERS = ("layer", "host ms", "ours ms", "speed-up", "host MB", "ours MB", "rel
 Inputs = dict[str, Tensor]
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-os.environ["TRANSFORMERS_DISABLE_TORCH_CHECK"] = "1"  # The hosts' own assertions have no ONNX form.
 
 
 class Call(nn.Module):
@@ -144,9 +144,10 @@ def main(arguments: list[str] | None = None) -> None:
     if missing := [name for name in ("transformers", "onnxruntime", "onnxscript") if find_spec(name) is None]:
         parser.error(f"this comparison needs: pip install {' '.join(missing)}")
     rows = []
-    for name in args.layers:
-        torch.manual_seed(0)
-        rows.append([name, *compare(*build(name), args.exporter == "dynamo", args.threads, args.rounds)])
+    with mock.patch.dict(os.environ, TRANSFORMERS_DISABLE_TORCH_CHECK="1"):  # The hosts' assertions have no ONNX form.
+        for name in args.layers:
+            torch.manual_seed(0)
+            rows.append([name, *compare(*build(name), args.exporter == "dynamo", args.threads, args.rounds)])
     print(tabulate(rows, HEADERS, tablefmt="github", floatfmt=("", ".1f", ".1f", ".2f", ".0f", ".0f", ".0e")))
 
 

@@ -85,15 +85,19 @@ def test_by_dynamo():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "target", "export"),
-    [
-        ("plain", "mmdeploy", cases.onnx_of_a_program),
-        ("spatial", "tensorrt", cases.onnx_by_dynamo),
-    ],
-)
-def test_a_program_and_cameras_by_dynamo(kind, target, export):
-    check(kind, target, export, "tensors")
+def test_cameras_by_dynamo():
+    check("spatial", "tensorrt", cases.onnx_by_dynamo, "tensors")
+
+
+def test_a_strict_program():
+    """The exporter's second attempt at a model is such a program."""
+
+    def export(model, example):
+        pytest.importorskip("onnxscript")
+        program = torch.export.export(model, example, dynamic_shapes=cases.DYNAMIC, strict=True)
+        return torch.onnx.export(program, dynamo=True, verbose=False).model_proto
+
+    check("plain", "mmdeploy", export)
 
 
 def test_what_a_node_cannot_express_is_refused_by_name():

@@ -78,11 +78,3 @@ def test_in_forward_ad():
     with forward_ad.dual_level():
         assert private.in_forward_ad()
     assert not private.in_forward_ad()
-
-
-def test_constant_result():
-    @private.constant_result
-    def untraceable():
-        return 1 if torch.compiler.is_dynamo_compiling() else 2
-
-    assert torch.equal(torch.compile(lambda x: x * untraceable(), backend="eager", fullgraph=True)(X), 2 * X)

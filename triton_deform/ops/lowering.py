@@ -7,11 +7,11 @@ import torch
 
 from triton_deform.ops import private
 from triton_deform.ops.library import LIBRARY, backward_op, forward_op, unpack
-from triton_deform.ops.tracing import decomposed, exporting_to_onnx
+from triton_deform.ops.tracing import decomposed
 
 
 def _lower(mode: Any, operator: Any, types: Any, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    if operator is forward_op and exporting_to_onnx():
+    if operator is forward_op and torch.onnx.is_in_onnx_export():
         with mode:
             return decomposed(*unpack(arguments))
     # Inductor decides by an operator's tags what a CUDA graph records, so the choice must show in the operator.

@@ -13,20 +13,10 @@ from triton_deform.problem import Options, Problem, Tensors
 
 
 def trace(tensors: Tensors, options: Options) -> Tensor:
-    if torch.jit.is_tracing() or exporting_to_onnx():
+    # The ONNX exporter's second attempt runs under Dynamo. Its operator is decomposed later, as a program's is.
+    if not torch.compiler.is_dynamo_compiling() and (torch.jit.is_tracing() or torch.onnx.is_in_onnx_export()):
         return decomposed(tensors, options)
     return forward_op(*tensors, *options)
-
-
-# The ONNX exporter's second attempt runs under Dynamo, which would fold this to False and cannot read the next.
-@private.constant_result
-def exporting_to_onnx() -> bool:
-    return torch.onnx.is_in_onnx_export()
-
-
-@private.constant_result
-def _fused_node() -> str:
-    return onnx_nodes.chosen.get() if torch.onnx.is_in_onnx_export() else ""
 
 
 def decomposed(tensors: Tensors, options: Options) -> Tensor:
@@ -34,7 +24,7 @@ def decomposed(tensors: Tensors, options: Options) -> Tensor:
     problem = describe(tensors, options)
     _check_example(problem, tensors, options)
     table = stacked(options.sizes).reshape(-1, 2) if tensors.shapes is None else tensors.shapes.long()
-    if target := _fused_node():
+    if (target := onnx_nodes.chosen.get()) and torch.onnx.is_in_onnx_export():
         return onnx_nodes.attend(target, problem, tensors, table)
     return unfused.standard(problem, tensors, table, pairs(options.sizes or _sides(table)))
 
