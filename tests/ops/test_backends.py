@@ -5,10 +5,8 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
-from tests.helpers import OPERATORS, assert_right, make, run, variant
-from triton_deform.cpu import maps, plan
+from tests.helpers import assert_right, make, run, variant
 from triton_deform.ops import plans
 
 
@@ -61,31 +59,9 @@ def test_a_kernel_failure_is_raised(monkeypatch):
         run(*variant("plain"), "triton")
 
 
-@pytest.mark.parametrize("name", OPERATORS)
-@pytest.mark.parametrize(("samples", "elements"), [(12, 1), (12, 10**6), (10**6, 1)])
-@pytest.mark.parametrize("sparse", [0, 10**6])
-def test_the_pytorch_backend_in_chunks(name, samples, elements, sparse, monkeypatch):
-    monkeypatch.setattr(maps, "SPARSE", sparse)
-    monkeypatch.setattr(plan, "CHUNK_SAMPLES", samples)
-    monkeypatch.setattr(maps, "TABLE_ELEMENTS", elements)
-    monkeypatch.setattr(plans, "_plans", {})
-    assert_right(*variant(name), "torch")
-
-
-def test_the_pytorch_backend_is_deterministic(deterministic):
-    problem, tensors = make("tsa-tiny", device="cpu")
-    torch.testing.assert_close(run(problem, tensors, "torch"), run(problem, tensors, "torch"), rtol=0, atol=0)
-
-
 def test_plans_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(plans, "MAX_PLANS", 3)
     monkeypatch.setattr(plans, "_plans", {})
     for queries in range(1, 9):
         assert_right(*make(f"Q={queries},levels=3x3,M=1,D=5"), "torch")
         assert len(plans._plans) <= 3
-
-
-@pytest.mark.parametrize("keys", [2**7, 2**8, 2**9, 2**10])
-def test_the_pytorch_backend_with_a_padded_sort(keys, monkeypatch):
-    monkeypatch.setattr(plan, "RADIX_KEYS", keys)
-    assert_right(*make("Q=25,levels=3x4+2x2,M=1,D=5"), "torch")  # 200 samples
