@@ -11,7 +11,7 @@ PENDING = "not measured: the run stopped first"
 
 @dataclass(frozen=True)
 class Row:
-    """One implementation on one case. docs/benchmarks.md describes the fields, which are the columns of the CSV."""
+    """One implementation on one case. docs/compare.md describes the fields, which are the columns of the CSV."""
 
     gpu: str
     workload: str
