@@ -21,8 +21,10 @@ VARIANTS = {
     "boxes-discrete": ("Q=7,levels=3x5+4x2,M=2,D=8,P=2,box=1", False, {"discrete": True}),
     "tsa": ("B=2,T=2,levels=3x9,M=1,D=8,P=2", False, {}),
     "sca": ("B=2,N=3,Z=2,Q=16,levels=3x5+4x2,M=1,D=8,P=2", False, {}),
+    "aggregation": ("B=2,N=3,shared=1,Q=5,levels=3x5+4x2,M=2,D=8,P=2", False, {}),
+    "dcn": ("B=2,window=2,levels=2x3,M=2,D=8", False, {"offset_scale": 1.5}),
 }
-OPERATORS = ["plain", "points", "tsa", "sca"]
+OPERATORS = ["plain", "points", "tsa", "sca", "aggregation", "dcn"]
 
 
 def make(text, plain=False, dtype=torch.float32, device=DEVICE, **changes):
@@ -36,6 +38,12 @@ def make(text, plain=False, dtype=torch.float32, device=DEVICE, **changes):
         visible[:, :, 0], visible[:, :, -1] = False, True
         references = torch.rand(tensors.references.shape, generator=generator, device=device)
         tensors = tensors._replace(visible=visible, references=references.to(tensors.references.dtype))
+    if problem.traits.locations == "shared":
+        generator = torch.Generator(device).manual_seed(3)
+        locations = torch.rand(tensors.offsets.shape, generator=generator, device=device)
+        locations[:, :-1] = 1.4 * locations[:, :-1] - 0.2
+        locations[:, :1] = -0.1
+        tensors = tensors._replace(offsets=locations.to(tensors.offsets.dtype))
     return problem, tensors
 
 

@@ -1,12 +1,21 @@
 """Multi-scale deformable attention and BEVFormer's attention as fused, autotuned Triton kernels."""
 
 from triton_deform import compat, nn, tuning
-from triton_deform.functional import fused_ms_deform_attn, ms_deform_attn, spatial_cross_attn, temporal_self_attn
+from triton_deform.functional import (
+    dcn,
+    deformable_aggregation,
+    fused_ms_deform_attn,
+    ms_deform_attn,
+    spatial_cross_attn,
+    temporal_self_attn,
+)
 from triton_deform.integrations import PatchReport, disable, enable, patch, unpatch
 
 __all__ = [
     "PatchReport",
     "compat",
+    "dcn",
+    "deformable_aggregation",
     "disable",
     "enable",
     "fused_ms_deform_attn",

@@ -28,7 +28,8 @@ class Error(NamedTuple):
 def operator(problem: Problem, backend: str = "auto") -> Operator:
     def call(tensors: Tensors) -> Tensor:
         arguments, options = workloads.arguments(problem, tensors)
-        return getattr(functional, problem.operator)(*arguments, **options, backend=backend)
+        out = getattr(functional, problem.operator)(*arguments, **options, backend=backend)
+        return out if problem.window is None else out.flatten(1, 2)
 
     return call
 
@@ -59,11 +60,9 @@ def smooth_grad_out(problem: Problem, tensors: Tensors) -> Tensor:
     shape = (problem.batch, problem.queries, problem.heads, problem.channels)
     grad = tensors.value.new_empty(shape).normal_(generator=generator)
     sides = [shape[::-1] for shape, count in zip(problem.shapes, problem.points, strict=True) for _ in range(count)]
-    _, references, offsets, *_ = problem.canonical(tensors)
+    canonical = problem.canonical(tensors)
     for view in range(problem.views):
-        locations = offsets[:, :, :, view % problem.frames].detach().double()
-        if references is not None:
-            locations = reference.locate(problem, references[:, view].detach().double(), locations)
+        locations = reference.view_samples(problem, canonical, view, torch.float64)[0].detach()
         pixels = locations * locations.new_tensor(sides) - 0.5
         on_edge = ((pixels - pixels.round()).abs() < 1e-3) & (locations.abs() < 2)
         grad[on_edge.flatten(3).any(3)] = 0

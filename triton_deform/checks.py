@@ -8,18 +8,16 @@ import torch
 from torch import Tensor
 
 from triton_deform.problem import (
-    FUSED,
     MAX_CAMERAS,
     MAX_PIXELS,
     MAX_ROWS,
     MAX_SIDE,
-    PLAIN,
-    SCA,
-    TSA,
+    TRAITS,
     Options,
     Problem,
     Shapes,
     Tensors,
+    Window,
 )
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -90,70 +88,126 @@ def pairs(sizes: Sequence[int]) -> Shapes:
 
 def describe(tensors: Tensors, options: Options) -> Problem:
     """Check everything but the numbers in the level tables, which `check_levels` reads. Sizes may be symbolic."""
-    operator = options.operator
-    if options.backend not in ("auto", "triton", "torch"):
-        raise ValueError(f"backend must be 'auto', 'triton' or 'torch', got {options.backend!r}")
+    traits = TRAITS[options.operator]
+    check_backend(options.backend)
     if options.sampling not in ("bilinear", "discrete"):
         raise ValueError(f"sampling must be 'bilinear' or 'discrete', got {options.sampling!r}")
 
-    view_axis = {TSA: [("T",)], SCA: [("N",)]}.get(operator, [])
+    view_axis: list[Axis] = [] if traits.views == "one" else [("T" if traits.views == "frames" else "N",)]
     value = expect("value", tensors.value, [("B",), *view_axis, ("S",), ("M",), ("D",)])
     batch, *view_count, pixels, heads, channels = shape_of(value)
     views, device = view_count[0] if view_axis else 1, value.device
     if views == 0:
         raise ValueError(f"value must hold at least one frame or camera, got shape {shape_of(value)}")
     levels = _count_levels(tensors, options, device)
-
-    point_axes: list[Axis] = [("L", levels), ("P",)]
-    if options.points:
-        if len(options.points) != levels or min(options.points) < 1:
-            raise ValueError(f"points_per_level must hold {levels} positive counts, got {list(options.points)}")
-        point_axes = [("ΣP", sum(options.points))]
-    axes = [("B", batch), ("Q",), ("M", heads), *([("T", views)] if operator == TSA else []), *point_axes]
-    names = ("sampling_offsets", "attention_logits")
-    if operator == PLAIN:
-        names = ("sampling_locations", "attention_weights")
-    offsets = expect(names[0], tensors.offsets, [*axes, ("", 2)], device=device)
-    axes = [(axis[0], size) for axis, size in zip(axes, shape_of(offsets), strict=False)]
-    logits = expect(names[1], tensors.logits, axes, device=device)
-    _, queries, *_, count = shape_of(logits)
-    if count == 0:
-        raise ValueError(f"{names[0]} must hold at least one point for each level, got shape {shape_of(offsets)}")
+    window = Window(*options.points) if traits.locations == "window" else None
+    queries, points = _check_points(tensors, options, (batch, views, heads, levels), window)
     if options.grid and (len(options.grid) != 2 or options.grid[0] < 0 or options.grid[0] * options.grid[1] != queries):
         raise ValueError(f"query_grid must be (H, W) with H·W = Q = {queries}, got {options.grid}")
 
-    references = offsets
-    if operator != PLAIN:
-        reference_axes: dict[str, list[Axis]] = {
-            FUSED: [("B", batch, 1), ("Q", queries), ("L", levels, 1), ("", 2, 4)],
-            TSA: [("B", batch, 1), ("T", views, 1), ("Q", queries), ("L", levels, 1), ("", 2, 4)],
-            SCA: [("B", batch, 1), ("N", views), ("Q", queries), ("Z",), ("", 2)],
-        }
-        references = expect("reference_points", tensors.references, reference_axes[operator], device=device)
-    *_, reference_rows, coordinates = shape_of(references)
-    if operator == SCA:
+    references, anchors, coordinates = tensors.offsets, points[0] if traits.anchored else 1, 2
+    if traits.takes_references:
+        axes: list[Axis] = [
+            ("B", batch, 1),
+            *[("T", views, 1)] * len(view_axis),
+            ("Q", queries),
+            ("L", levels, 1),
+            ("", 2, 4),
+        ]
+        if traits.anchored:
+            axes = [("B", batch, 1), ("N", views), ("Q", queries), ("Z",), ("", 2)]
+        references = expect("reference_points", tensors.references, axes, device=device)
+        *_, count, coordinates = shape_of(references)
+        anchors = count if traits.anchored else 1
+    if traits.views == "cameras":
         expect("visible", tensors.visible, [("B", batch), ("N", views), ("Q", queries)], (torch.bool,), device)
-        if reference_rows == 0:
-            raise ValueError(f"reference_points must hold at least one anchor, got shape {shape_of(references)}")
+    if anchors == 0:
+        raise ValueError(f"reference_points must hold at least one anchor, got shape {shape_of(references)}")
 
     return Problem(
-        operator=operator,
+        operator=options.operator,
         batch=batch,
         views=views,
         queries=queries,
         heads=heads,
         channels=channels,
         pixels=pixels,
-        points=options.points or (count,) * levels,
+        points=points,
         shapes=None,
-        dtypes=(value.dtype, references.dtype, offsets.dtype, logits.dtype),
+        dtypes=(value.dtype, references.dtype, tensors.offsets.dtype, tensors.logits.dtype),
         device=device,
-        anchors=reference_rows if operator == SCA else 1,
+        anchors=anchors,
         box=bool(coordinates == 4),
         discrete=options.sampling == "discrete",
         offset_scale=float(options.offset_scale),
         grid=options.grid,
+        window=window,
     )
+
+
+def check_backend(backend: object) -> None:
+    if backend not in ("auto", "triton", "torch"):
+        raise ValueError(f"backend must be 'auto', 'triton' or 'torch', got {backend!r}")
+
+
+def _check_points(
+    tensors: Tensors, options: Options, sizes: tuple[int, ...], window: Window | None
+) -> tuple[int, tuple[int, ...]]:
+    """Check the offsets and logits, or the locations and weights. Returns Q and each level's points."""
+    traits, device, (batch, views, heads, levels) = TRAITS[options.operator], tensors.value.device, sizes
+    names = ("sampling_offsets", "attention_logits") if traits.softmax else ("sampling_locations", "attention_weights")
+    counts = options.points if window is None else (window.taps,)
+    point_axes: list[Axis] = [("L", levels), ("P",)]
+    if counts:
+        if len(counts) != levels or min(counts) < 1:
+            raise ValueError(f"points_per_level must hold {levels} positive counts, got {list(counts)}")
+        point_axes = [("ΣP", sum(counts))]
+    shared, frame_axis = traits.locations == "shared", [("T", views)] * (traits.views == "frames")
+    inner: list[Axis] = [("P",), ("N", views)] if shared else [("M", heads), *frame_axis, *point_axes]
+    axes: list[Axis] = [("B", batch), ("Q",), *inner]
+    shape = shape_of(expect(names[0], tensors.offsets, [*axes, ("", 2)], device=device))
+    axes = [(axis[0], size) for axis, size in zip(axes, shape, strict=False)]
+    expect(names[1], tensors.logits, axes + [("L", levels), ("M", heads)] * shared, device=device)
+    count = shape[2] if shared else shape[-2]
+    if count == 0:
+        raise ValueError(f"{names[0]} must hold at least one point for each level, got shape {shape}")
+    return shape[1], counts or (count,) * levels
+
+
+def read_window(kernel_size: Any, stride: Any, padding: Any, dilation: Any, remove_center: Any) -> Window:
+    """Each size is a number or an (h, w) pair."""
+    numbers: list[int] = []
+    for name, size, least in (
+        ("kernel_size", kernel_size, 1),
+        ("stride", stride, 1),
+        ("padding", padding, 0),
+        ("dilation", dilation, 1),
+    ):
+        try:
+            height, width = integers(name, size if isinstance(size, (list, tuple)) else (size, size))
+        except (TypeError, ValueError):
+            raise TypeError(f"{name} must be an integer or an (h, w) pair of integers, got {size!r}") from None
+        if not (least <= height <= MAX_SIDE and least <= width <= MAX_SIDE):
+            raise ValueError(f"{name} must be from {least} to {MAX_SIDE}, got {size!r}")
+        numbers += [height, width]
+    window = Window._make([*numbers, int(bool(remove_center))])
+    if remove_center and (window.height % 2 == 0 or window.width % 2 == 0 or window.taps == 0):
+        raise ValueError(f"remove_center needs an odd kernel_size with more than one tap, got {kernel_size!r}")
+    return window
+
+
+def check_window_inputs(x: Tensor, offsets: Tensor, weights: Tensor, window: Window) -> tuple[int, int]:
+    """Check the tensors of `dcn`, and return its output's (Ho, Wo)."""
+    batch, height, width, heads, _ = shape_of(expect("x", x, [("B",), ("H",), ("W",), ("M",), ("D",)]))
+    lines, columns = window.output_sides(height, width)
+    if height < 1 or width < 1 or lines < 1 or columns < 1:
+        raise ValueError(
+            f"x must be at least as large as the window once it is padded, got H={height}, W={width} for {window}"
+        )
+    axes: list[Axis] = [("B", batch), ("Ho", lines), ("Wo", columns), ("M", heads), ("K", window.taps)]
+    expect("offsets", offsets, [*axes, ("", 2)], device=x.device)
+    expect("weights", weights, axes, device=x.device)
+    return lines, columns
 
 
 def _count_levels(tensors: Tensors, options: Options, device: torch.device) -> int:
@@ -176,7 +230,7 @@ def check_limits(problem: Problem) -> None:
         raise ValueError(f"value must have at most {MAX_PIXELS} pixels (S), got {problem.pixels}")
     if rows > MAX_ROWS:
         raise ValueError(f"B·Q·M, times the frames or cameras, must be at most {MAX_ROWS}, got {rows}: split the batch")
-    if problem.operator == SCA and problem.views > MAX_CAMERAS:
+    if problem.traits.skips_views and problem.views > MAX_CAMERAS:
         raise ValueError(f"value must have at most {MAX_CAMERAS} cameras (N), got {problem.views}")
 
 

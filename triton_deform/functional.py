@@ -1,7 +1,8 @@
-"""The four operators.
+"""The operators.
 
 B batch, Q queries, M heads, D channels of a head, L levels, P points of a level, S = Σ H·W, T frames, N cameras and
-Z anchors. Locations are (x, y), from 0 to 1 across a map. Every operator returns (B, Q, M·D) in value's dtype.
+Z anchors. Locations are (x, y), from 0 to 1 across a map. Results have the value's dtype and, except for
+`dcn`, the shape (B, Q, M·D).
 """
 
 from collections.abc import Sequence
@@ -12,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from triton_deform.checks import integers
+from triton_deform.checks import check_window_inputs, integers, read_window
 from triton_deform.ops import attend
 from triton_deform.ops.lists import level_shapes, level_starts, query_sides
-from triton_deform.problem import FUSED, PLAIN, SCA, TSA, Options, Tensors
+from triton_deform.problem import AGGREGATION, DCN, FUSED, PLAIN, SCA, TSA, Options, Tensors
 
 SpatialShapes = Tensor | Sequence[Sequence[int]]
 LevelStarts = Tensor | Sequence[int] | None
@@ -130,6 +131,61 @@ def spatial_cross_attn(
     """
     inputs = (value, reference_points, sampling_offsets, attention_logits, visible)
     return _run(SCA, inputs, spatial_shapes, level_start_index, None, "bilinear", 0.5, query_grid, backend)
+
+
+def deformable_aggregation(
+    value: Tensor,
+    spatial_shapes: SpatialShapes,
+    sampling_locations: Tensor,
+    attention_weights: Tensor,
+    *,
+    level_start_index: LevelStarts = None,
+    backend: Backend = "auto",
+) -> Tensor:
+    """Sparse4D's aggregation: the weighted sum of samples over points, cameras and levels.
+
+    Args:
+        value: (B, N, S, M, D).
+        sampling_locations: (B, Q, P, N, 2), shared by all levels and heads. A point counts in a camera only if
+            0 < x < 1 and 0 < y < 1 there. Otherwise its location and its weights may hold anything.
+        attention_weights: (B, Q, P, N, L, M), used as given.
+    """
+    inputs = (value, None, sampling_locations, attention_weights, None)
+    return _run(AGGREGATION, inputs, spatial_shapes, level_start_index, None, "bilinear", 0.5, None, backend)
+
+
+def dcn(
+    x: Tensor,
+    offsets: Tensor,
+    weights: Tensor,
+    kernel_size: int | Sequence[int] = 3,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] = 1,
+    dilation: int | Sequence[int] = 1,
+    offset_scale: float = 1.0,
+    *,
+    remove_center: bool = False,
+    backend: Backend = "auto",
+) -> Tensor:
+    """The deformable convolution of DCNv3 and DCNv4. It returns (B, Ho, Wo, M·D).
+
+    With `r = dilation · (k − 1) // 2`, tap i of output column c reads the pixel
+    `c · stride − padding + r + offset_scale · (i · dilation − r + dx)`, and likewise along y.
+
+    Args:
+        x: (B, H, W, M, D), with M groups of D channels.
+        offsets: (B, Ho, Wo, M, K, 2), as (dx, dy) in pixels. The K taps are ordered with x slowest.
+        weights: (B, Ho, Wo, M, K), used as given.
+        kernel_size: a number or an (h, w) pair, as are `stride`, `padding` and `dilation`.
+        remove_center: whether the middle tap is left out, so that K is one less.
+    """
+    window = read_window(kernel_size, stride, padding, dilation, remove_center)
+    if not isinstance(offset_scale, Real):
+        raise TypeError(f"offset_scale must be a number, got {offset_scale!r}")
+    grid = check_window_inputs(x, offsets, weights, window)
+    inputs = (x.flatten(1, 2), None, offsets.flatten(1, 2), weights.flatten(1, 2), None)
+    out = _run(DCN, inputs, [x.shape[1:3]], None, tuple(window), "bilinear", float(offset_scale), grid, backend)
+    return out.view(out.shape[0], offsets.shape[1], offsets.shape[2], out.shape[2])
 
 
 def _with_float_scale(references: Tensor, scale: Any) -> tuple[Tensor, float]:

@@ -7,32 +7,44 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from triton_deform.problem import SCA, Problem, Tensors
+from triton_deform.geometry import in_image, tap_positions
+from triton_deform.problem import Problem, Tensors
 
 
 def attend(problem: Problem, tensors: Tensors, dtype: torch.dtype | None = None) -> Tensor:
     """Any operator, differentiable by autograd. It computes in `dtype`, by default fp32 (fp64 for fp64)."""
     assert problem.shapes is not None
-    dtype = dtype or problem.compute_dtype
-    value, references, offsets, logits, visible, _, _ = problem.canonical(tensors)
-    results = []
+    dtype, tensors = dtype or problem.compute_dtype, problem.canonical(tensors)
+    results, visible = [], tensors.visible
     for view in range(problem.views):
-        frame = view % problem.frames
-        locations, weights = offsets[:, :, :, frame].to(dtype), logits[:, :, :, frame].to(dtype)
-        if visible is not None:
-            seen = visible[:, view, :, None, None]
-            weights = torch.where(seen, weights, 0)
-        if references is not None:
-            weights = weights.softmax(-1)
-            locations = locate(problem, references[:, view].to(dtype), locations)
-        if visible is not None:
-            locations = torch.where(seen[..., None], locations, -2)
+        locations, weights = view_samples(problem, tensors, view, dtype)
         if not problem.discrete:
             locations = torch.where(_near(locations), locations, -2)
-        result = sample(value[:, view].to(dtype), problem.shapes, locations, weights, problem.points, problem.discrete)
-        results.append(result if visible is None else torch.where(seen[..., 0], result, 0))
-    count = problem.views if visible is None else visible.sum(1).clamp(min=1)[..., None]
-    return (torch.stack(results).sum(0) / count).to(value.dtype)
+        value = tensors.value[:, view].to(dtype)
+        result = sample(value, problem.shapes, locations, weights, problem.points, problem.discrete)
+        results.append(result if visible is None else torch.where(visible[:, view, :, None], result, 0))
+    count = problem.frames if visible is None else visible.sum(1).clamp(min=1)[..., None]
+    return (torch.stack(results).sum(0) / count).to(tensors.value.dtype)
+
+
+def view_samples(problem: Problem, tensors: Tensors, view: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """One view's locations (B, Q, M, ΣP, 2) and weights (B, Q, M, ΣP), from tensors with canonical axes.
+
+    A sample that the view does not see lies far outside its map.
+    """
+    traits, frame = problem.traits, view % problem.frames
+    locations = tensors.offsets[:, :, :, frame].to(dtype)
+    weights = tensors.logits[:, :, :, view if traits.views == "sum" else frame].flatten(3).to(dtype)
+    if tensors.references is not None:
+        locations = locate(problem, tensors.references[:, view].to(dtype), locations)
+    if problem.window is not None:
+        assert problem.shapes is not None
+        taps = tap_positions(problem.window, problem.grid, problem.offset_scale, locations)[:, None]
+        locations = (taps + problem.offset_scale * locations + 0.5) / locations.new_tensor(problem.shapes[0][::-1])
+    if traits.skips_views:
+        seen = in_image(locations) if tensors.visible is None else tensors.visible[:, view, :, None, None]
+        locations, weights = torch.where(seen[..., None], locations, -2), torch.where(seen, weights, 0)
+    return locations, weights.softmax(-1) if traits.softmax else weights
 
 
 def sample(
@@ -79,7 +91,7 @@ def locate(problem: Problem, references: Tensor, offsets: Tensor) -> Tensor:
     ends = accumulate(problem.points)
     for level, ((height, width), count, end) in enumerate(zip(problem.shapes, problem.points, ends, strict=True)):
         offset = offsets[:, :, :, end - count : end]
-        rows = [point % problem.anchors for point in range(count)] if problem.operator == SCA else [level]
+        rows = [point % problem.anchors for point in range(count)] if problem.traits.anchored else [level]
         origin = references[:, :, None, rows]
         if problem.box:
             step = offset * origin[..., 2:]

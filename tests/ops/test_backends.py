@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.helpers import assert_right, make, run, variant
 from triton_deform.ops import plans

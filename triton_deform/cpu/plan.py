@@ -4,25 +4,26 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from triton_deform.cpu import cameras, maps
-from triton_deform.cpu.passes import Passes
-from triton_deform.cpu.sampler import Sampler
+from triton_deform.cpu import cameras
+from triton_deform.cpu.passes import PassesBySampler
 from triton_deform.problem import Gradients, Needs, Problem, Tensors, reference_gradient
 
 
 class TorchPlan:
     def __init__(self, problem: Problem) -> None:
         self.problem, self.dtype = problem, problem.compute_dtype
-        self.known: dict[type[Sampler], Passes] = {}
+        self.passes = PassesBySampler(problem)
 
     def forward(self, tensors: Tensors) -> Tensor:
         tensors = self.problem.canonical(tensors)
         if tensors.visible is None:
-            out = self._passes(self.problem, backward=False).forward(tensors)
+            out = self.passes.choose(self.problem, backward=False).forward(tensors)
         else:
             out = tensors.value.new_zeros(self.problem.output_shape, dtype=self.dtype)
             for group in cameras.split(tensors):
-                group.add(out[group.sample], self._passes(self._sizes(group), backward=False).forward(group.tensors))
+                group.add(
+                    out[group.sample], self.passes.choose(self._sizes(group), backward=False).forward(group.tensors)
+                )
         if (share := self._share(tensors)) is not None:
             out.mul_(share)
         return out if out.dtype == tensors.value.dtype else out.to(tensors.value.dtype)
@@ -31,7 +32,7 @@ class TorchPlan:
         inputs, tensors = tensors.differentiable, self.problem.canonical(tensors)
         share = self._share(tensors)
         grad_value = tensors.value.new_empty(tensors.value.shape, dtype=self.dtype) if needs.value else None
-        run = self._passes(self.problem, backward=True).backward if tensors.visible is None else self._by_camera
+        run = self.passes.choose(self.problem, backward=True).backward if tensors.visible is None else self._by_camera
         grads = (grad_value, *run(tensors, grad_out, share, needs, grad_value))
         return tuple(
             None if grad is None or given is None else finish(given, grad)
@@ -52,7 +53,7 @@ class TorchPlan:
             if share is not None:  # Only several cameras can need padding.
                 own_share = cameras.pick(share[group.sample], group.queries).masked_fill_(group.padding[..., None], 0)
             target = None if grad_value is None else grad_value[group.sample, group.cameras, None]
-            passes = self._passes(self._sizes(group), backward=True)
+            passes = self.passes.choose(self._sizes(group), backward=True)
             own_references, *parts = passes.backward(group.tensors, grad, own_share, needs, target)
             for total, part in zip(shared, parts, strict=True):
                 if total is not None and part is not None:
@@ -68,13 +69,6 @@ class TorchPlan:
 
     def _sizes(self, group: cameras.Cameras) -> Problem:
         return replace(self.problem, batch=group.queries.shape[0], views=1, queries=group.queries.shape[1])
-
-    def _passes(self, sizes: Problem, backward: bool) -> Passes:
-        """With the sampler that suits the whole call, or a part of it."""
-        sampler = maps.choose(sizes, backward)
-        if sampler not in self.known:
-            self.known[sampler] = Passes(sampler(self.problem))
-        return self.known[sampler]
 
     def _share(self, tensors: Tensors) -> Tensor | None:
         """Each view's part in a query's mean, (B, Q, 1) or (1, 1, 1), or None where there is one view."""

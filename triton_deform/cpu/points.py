@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from triton_deform.cpu.sampler import Sampler, for_each_point
-from triton_deform.problem import SCA
+from triton_deform.geometry import tap_positions
 
 FEW_LOGITS = 2**12  # Up to here, one slow operation beats several fast ones.
 
@@ -25,17 +25,21 @@ class Placement:
             problem, [[problem.offset_scale / n] for n in problem.points], dtype
         )
         # The reference that each point starts from, and the points that start from each reference.
-        by_anchor = problem.operator == SCA
+        by_anchor = problem.traits.anchored
         sources = [
             point % problem.anchors if by_anchor else level
             for level, count in enumerate(problem.points)
             for point in range(count)
         ]
         self.sources = torch.tensor(sources, device=problem.device)
-        self.references = problem.anchors if by_anchor else len(problem.points)
+        self.references = problem.reference_count
 
     def origins_and_steps(self, references: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each is (B, views, 1, Q, K, 2), or (K, 2) if all queries share it."""
+        if (window := self.problem.window) is not None:
+            taps = tap_positions(window, self.problem.grid, self.problem.offset_scale, self.scale)
+            origins = self.shift.addcmul(taps.add_(0.5), self.pixel_step)
+            return origins[None, None, None], self.pixel_step * self.problem.offset_scale
         if references is None:
             return self.shift, self.scale
         references = references.unsqueeze(2).to(self.scale.dtype)

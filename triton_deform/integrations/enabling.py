@@ -16,13 +16,14 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
+from triton_deform.checks import check_backend
 from triton_deform.compat.installing import EXTENSIONS, assign, install_until
 from triton_deform.functional import Backend
 from triton_deform.integrations.classes import Switched
 from triton_deform.integrations.finding import is_attention, may_sample
 from triton_deform.integrations.reading import is_host_code, original, originals
 from triton_deform.integrations.report import depth, why_skipped
-from triton_deform.integrations.switching import Route, check_backend, route_of
+from triton_deform.integrations.switching import Route, route_of
 
 _log = logging.getLogger("triton_deform")
 

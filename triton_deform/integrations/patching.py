@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from triton_deform.checks import check_backend
 from triton_deform.functional import Backend
 from triton_deform.integrations.classes import Switched, host_of
 from triton_deform.integrations.finding import is_attention, may_sample, other_operator
 from triton_deform.integrations.report import PatchReport, grouped, why_skipped
-from triton_deform.integrations.switching import KINDS, UNKNOWN, Route, check_backend, route_of
+from triton_deform.integrations.switching import KINDS, UNKNOWN, Route, route_of
 from triton_deform.nn import MSDeformAttn, SpatialCrossAttention, TemporalSelfAttention
 from triton_deform.problem import FUSED, PLAIN, SCA, TSA
 

@@ -4,7 +4,7 @@ import functools
 import inspect
 import threading
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 from torch import nn
 
@@ -59,11 +59,6 @@ def route_of(layer: nn.Module, backend: Backend) -> Route:
         if key not in _routes:
             _routes[key] = isolated(functools.partial(_decide, layer, backend))
         return _routes[key]
-
-
-def check_backend(backend: Backend) -> None:
-    if backend not in get_args(Backend):
-        raise ValueError(f"backend must be 'auto', 'triton' or 'torch', got {backend!r}")
 
 
 def restore(host: Any, kind: str | None, backend: Backend = "auto") -> nn.Module:

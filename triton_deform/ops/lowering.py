@@ -7,6 +7,7 @@ import torch
 
 from triton_deform.ops import private
 from triton_deform.ops.library import LIBRARY, backward_op, forward_op, unpack
+from triton_deform.ops.plans import uses_triton
 from triton_deform.ops.tracing import decomposed
 
 
@@ -24,7 +25,7 @@ def _needs_the_host(arguments: Sequence[Any]) -> bool:
     """A CUDA graph takes no input on the CPU, and cannot record the PyTorch backend, which waits for the GPU."""
     tensors, options = unpack(arguments)
     on_cpu = any(table is not None and table.is_cpu for table in tensors.level_tables)
-    return not tensors.value.is_cpu and (on_cpu or options.backend == "torch")
+    return not tensors.value.is_cpu and (on_cpu or not uses_triton(tensors.value.device, options.backend))
 
 
 for _operator in (forward_op, backward_op):

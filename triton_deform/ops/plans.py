@@ -11,6 +11,7 @@ from torch import Tensor
 
 from triton_deform.checks import check_levels, check_limits, describe, read_shapes
 from triton_deform.cpu.plan import TorchPlan
+from triton_deform.cpu.shared import SharedLocationsPlan
 from triton_deform.problem import Gradients, Needs, Options, Problem, Tensors
 
 MAX_PLANS = 1024  # Multi-scale training meets new sizes for ever.
@@ -78,10 +79,10 @@ class _RereadingPlan:
         self.problem, self.options = problem, options
 
     def forward(self, tensors: Tensors) -> Tensor:
-        return TorchPlan(with_shapes(self.problem, tensors, self.options)).forward(tensors)
+        return _torch_plan(with_shapes(self.problem, tensors, self.options)).forward(tensors)
 
     def backward(self, tensors: Tensors, grad_out: Tensor, needs: Needs) -> Gradients:
-        return TorchPlan(with_shapes(self.problem, tensors, self.options)).backward(tensors, grad_out, needs)
+        return _torch_plan(with_shapes(self.problem, tensors, self.options)).backward(tensors, grad_out, needs)
 
 
 def _make_plan(tensors: Tensors, options: Options) -> Plan:
@@ -98,7 +99,11 @@ def _make_plan(tensors: Tensors, options: Options) -> Plan:
         return TritonPlan(problem, tensors, lambda tensors: with_shapes(problem, tensors, options))
     if any(table is not None and not table.is_cpu for table in tensors.level_tables):
         return _RereadingPlan(problem, options)
-    return TorchPlan(problem)
+    return _torch_plan(problem)
+
+
+def _torch_plan(problem: Problem) -> Plan:
+    return SharedLocationsPlan(problem) if problem.traits.locations == "shared" else TorchPlan(problem)
 
 
 def uses_triton(device: torch.device, backend: str) -> bool:

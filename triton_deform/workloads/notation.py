@@ -1,14 +1,23 @@
 """Workloads as text."""
 
 from triton_deform.checks import check_levels, check_limits
-from triton_deform.problem import FUSED, SCA, TSA, Problem
-from triton_deform.workloads.sizes import WORKLOADS, Workload
+from triton_deform.problem import AGGREGATION, DCN, FUSED, SCA, TSA, Problem, Window
+from triton_deform.workloads.sizes import WORKLOADS, Workload, convolution
 
 MAX_SIZE = 2**16  # for the sizes that the operators do not limit, where a larger number can only be a slip
+# Each operator's own sizes. The first is the one that chooses it.
+_LETTERS = {
+    DCN: ("window", "stride"),
+    AGGREGATION: ("shared", "n", "q"),
+    TSA: ("t", "q"),
+    SCA: ("n", "z", "q"),
+    FUSED: ("q",),
+}
 SYNTAX = (
     "a name, or sizes such as B=2,Q=900,M=8,D=32,levels=100x167+50x84,P=4. Only levels is required; Q defaults to the "
     "number of pixels. P=3+6 gives each level its own count, T=2 makes it TSA, N=6,Z=4 makes it SCA, box=1 uses "
-    "boxes, and discrete=1 samples single pixels"
+    "boxes, and discrete=1 samples single pixels. N=6,shared=1 makes it deformable_aggregation, and window=3 makes it "
+    "dcn, with an optional stride=2"
 )
 
 
@@ -25,16 +34,17 @@ def parse(text: str) -> Workload:
     except (KeyError, ValueError):
         raise ValueError(f"cannot read the workload {text!r}. Give {SYNTAX}. Names: {', '.join(WORKLOADS)}") from None
     box, discrete = bool(sizes.pop("box", 0)), bool(sizes.pop("discrete", 0))
-    operator = TSA if "t" in sizes else SCA if "n" in sizes else FUSED
-    known = {"b", "q", "m", "d"} | {TSA: {"t"}, SCA: {"n", "z"}, FUSED: set()}[operator]
-    if unknown := sorted(sizes.keys() - known):
+    operator = next((operator for operator, (mark, *_) in _LETTERS.items() if mark in sizes), FUSED)
+    if unknown := sorted(sizes.keys() - {"b", "m", "d", *_LETTERS[operator]}):
         raise ValueError(f"the workload {text!r} cannot have {', '.join(unknown).upper()}. Give {SYNTAX}")
     if min(*sizes.values(), *points, *(side for shape in shapes for side in shape)) < 1:
         raise ValueError(f"every size in the workload {text!r} must be positive")
     if len(points) != 1 and (len(points) != len(shapes) or operator != FUSED):
         raise ValueError(f"P in the workload {text!r} must be one count or, without T and N, one for each level")
-    if box and operator == SCA:
-        raise ValueError(f"the workload {text!r} cannot have both cameras and boxes")
+    if box and operator not in (FUSED, TSA):
+        raise ValueError(f"the workload {text!r} cannot have boxes together with cameras or a window")
+    if operator == DCN and len(shapes) > 1:
+        raise ValueError(f"the workload {text!r} must have one level, since it has a window")
     if discrete and operator != FUSED:
         raise ValueError(f"the workload {text!r} cannot have discrete sampling together with T or N")
     workload = Workload(
@@ -47,10 +57,14 @@ def parse(text: str) -> Workload:
         heads=sizes.get("m", 8),
         channels=sizes.get("d", 32),
         views=sizes.get("t", sizes.get("n", 1)),
-        anchors=sizes.get("z", 4) if operator == SCA else 1,
+        anchors={SCA: sizes.get("z", 4), AGGREGATION: points[0]}.get(operator, 1),
         box=box,
         discrete=discrete,
     )
+    if operator == DCN:
+        side, stride = sizes["window"], sizes.get("stride", 1)
+        window = Window(side, side, stride, stride, side // 2, side // 2, 1, 1)
+        workload = convolution(name, workload.batch, shapes[0], workload.heads, workload.channels, window)
     try:
         _check_size(workload)
     except ValueError as error:
@@ -79,7 +93,11 @@ def _check_size(workload: Workload) -> None:
 def spell(problem: Problem) -> str:
     """A call's sizes, as `parse` reads them."""
     assert problem.shapes is not None
-    views = {TSA: {"T": problem.views}, SCA: {"N": problem.views, "Z": problem.anchors}}.get(problem.operator, {})
+    views = {
+        TSA: {"T": problem.views},
+        SCA: {"N": problem.views, "Z": problem.anchors},
+        AGGREGATION: {"N": problem.views, "shared": 1},
+    }.get(problem.operator, {})
     fields = {
         "B": problem.batch,
         **views,
@@ -91,4 +109,6 @@ def spell(problem: Problem) -> str:
         "box": int(problem.box),
         "discrete": int(problem.discrete),
     }
+    if problem.window is not None:
+        fields |= {"Q": 0, "P": 0, "window": problem.window.width, "stride": problem.window.stride_x}
     return ",".join(f"{name}={size}" for name, size in fields.items() if size)
