@@ -85,7 +85,7 @@ def test_only_a_run_without_workloads_has_a_time_limit(in_process, monkeypatch):
     limits = []
     monkeypatch.setattr(runs, "execute", lambda cases, settings, _: limits.append(settings.time_limit) or runs.Run())
     assert main(["compare"]) == main(["compare", "tsa-tiny"]) == 1  # Nothing was measured.
-    assert limits == [100, None]
+    assert limits == [90, None]
 
 
 def test_an_exception_or_a_dead_worker_costs_one_call():

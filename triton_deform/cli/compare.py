@@ -26,7 +26,7 @@ class Defaults(NamedTuple):
     dtypes: Sequence[str] = ("fp32",)
     compile_on_gpu: bool = False
     deterministic: bool = False
-    time_limit: float | None = 100  # seconds, when no workload is named
+    time_limit: float | None = 90  # seconds, when no workload is named
     out: Path = Path("compare-results")
 
 

@@ -81,9 +81,10 @@ def publish(run: Run, folder: Path | None, appendix: str = "") -> None:
     """Print the report, and write it and the plots to `folder`."""
     if run.rows:
         text = report.render(run.rows, run.missing) + appendix
+        if folder is not None:  # First, so that a closed pipe does not lose it.
+            (folder / files.REPORT).write_text(text, encoding="utf-8")
         print(text, flush=True)
         if folder is not None:
-            (folder / files.REPORT).write_text(text, encoding="utf-8")
             if find_spec("matplotlib") is None:
                 print("Plots need matplotlib: pip install matplotlib")
             else:

@@ -22,8 +22,8 @@ TILE_ELEMENTS = 512  # Constants for each point are repeated to about this lengt
 _dot_rows = torch.ops.aten._embedding_bag_per_sample_weights_backward.default
 
 
-class Spots(NamedTuple):
-    """Where a chunk's samples are."""
+class Cells(NamedTuple):
+    """The square of four pixels around each of a chunk's samples."""
 
     corner: Tensor  # (b, v, m, q, K, 2): x and y of the top left pixel, from -BORDER to the map's size, as floats
     fraction: Sequence[Tensor]  # each (samples): how far the sample lies to the right of that pixel, and below it
@@ -47,32 +47,32 @@ class BagSampler(Sampler):
         """
 
     @abstractmethod
-    def scatter(self, spots: Spots, weights: Tensor, grad: Tensor, grad_value: Tensor, add: bool) -> None:
+    def scatter(self, cells: Cells, weights: Tensor, grad: Tensor, grad_value: Tensor, add: bool) -> None:
         """The value's part of `differentiate`, with flat weights and a gradient (queries, D)."""
 
     def sample(self, maps: Any, positions: Tensor, weights: Tensor) -> Tensor:
-        spots = self._spots(positions)
-        table, rows = self.rows(maps, spots.corner)
-        factors = self.factors(spots.fraction, weights.reshape(-1), interleaved=True)
+        cells = self._cells(positions)
+        table, rows = self.rows(maps, cells.corner)
+        factors = self.factors(cells.fraction, weights.reshape(-1), interleaved=True)
         return bags(table, rows, self._firsts(rows), factors).view(*weights.shape[:-1], -1)
 
     def differentiate(
         self, maps: Any, positions: Tensor, weights: Tensor, grad: Tensor, grad_value: Tensor | None, add: bool
     ) -> tuple[Tensor | None, Tensor | None]:
-        spots, shape, weights = self._spots(positions), weights.shape, weights.reshape(-1)
+        cells, shape, weights = self._cells(positions), weights.shape, weights.reshape(-1)
         grad = grad.expand(*shape[:-1], -1).contiguous().view(-1, grad.shape[-1])
         if grad_value is not None:
-            self.scatter(spots, weights, grad, grad_value, add)
+            self.scatter(cells, weights, grad, grad_value, add)
         if maps is None:
             return None, None
-        table, rows = self.rows(maps, spots.corner)
+        table, rows = self.rows(maps, cells.corner)
         owners = torch.arange(len(grad), dtype=rows.dtype, device=rows.device)[:, None]
         owners = owners.expand(-1, self.problem.samples * self.corners).contiguous().view(-1)
         dots = _dot_rows(grad, table, rows, self._firsts(rows), owners, 0)
         if self.problem.discrete:
             return None, dots.view(shape)
 
-        (top_left, top_right, low_left, low_right), (right, down) = dots.view(-1, 4).unbind(1), spots.fraction
+        (top_left, top_right, low_left, low_right), (right, down) = dots.view(-1, 4).unbind(1), cells.fraction
         top_slope, low_slope = top_right - top_left, low_right - low_left
         top = top_left.addcmul(top_slope, right)
         slope_y = low_left.addcmul(low_slope, right).sub_(top)
@@ -96,11 +96,11 @@ class BagSampler(Sampler):
         torch.mul(low, right, out=low_right)
         return factors
 
-    def _spots(self, positions: Tensor) -> Spots:
+    def _cells(self, positions: Tensor) -> Cells:
         least = 0 if self.problem.discrete else -BORDER
         self.limits.apply(Tensor.clamp_max_, positions.nan_to_num_(least).clamp_min_(least))
         corner = positions.floor()
-        return Spots(corner, [each.contiguous() for each in positions.sub_(corner).view(-1, 2).unbind(1)])
+        return Cells(corner, [each.contiguous() for each in positions.sub_(corner).view(-1, 2).unbind(1)])
 
     def _firsts(self, rows: Tensor) -> Tensor:
         """Where each query's rows start."""

@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from triton_deform.cpu.bags import BagSampler, Spots, bags, stable_sort
+from triton_deform.cpu.bags import BagSampler, Cells, bags, stable_sort
 from triton_deform.cpu.sampler import for_each_point
 from triton_deform.problem import Problem
 
@@ -36,12 +36,12 @@ class SparseSampler(BagSampler):
         table.index_fill_(0, (rows < 0).nonzero().view(-1), 0)
         return table, torch.arange(len(table), device=table.device).view(self.corners, -1).T.flatten()
 
-    def scatter(self, spots: Spots, weights: Tensor, grad: Tensor, grad_value: Tensor, add: bool) -> None:
-        target, rows = self._find(grad_value.zero_(), spots.corner)
+    def scatter(self, cells: Cells, weights: Tensor, grad: Tensor, grad_value: Tensor, add: bool) -> None:
+        target, rows = self._find(grad_value.zero_(), cells.corner)
         inside = (rows >= 0).nonzero().view(-1)
         rows, order = stable_sort(rows.index_select(0, inside))
         rows, counts = rows.unique_consecutive(return_counts=True)
-        order, factors = inside.index_select(0, order), self.factors(spots.fraction, weights)
+        order, factors = inside.index_select(0, order), self.factors(cells.fraction, weights)
         owners = order.remainder(len(weights)).div_(self.problem.samples, rounding_mode="trunc")
         target.index_copy_(0, rows, bags(grad, owners, counts.cumsum(0).sub_(counts), factors.index_select(0, order)))
 

@@ -1,6 +1,7 @@
 """The sampler for most calls. It copies a few planes at a time to a table with a border of zeros.
 
-No corner then needs a mask, and a head's neighbouring pixels are neighbours in memory.
+No corner then needs a mask, and the rows that neighbouring queries read lie close together. A *spot* is one position
+of the bordered maps, and the table has a row of channels for each spot and head.
 """
 
 from functools import partial
@@ -9,7 +10,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from triton_deform.cpu.bags import BORDER, BagSampler, Spots, Tiled, bags, stable_sort
+from triton_deform.cpu.bags import BORDER, BagSampler, Cells, Tiled, bags, stable_sort
 from triton_deform.cpu.sampler import for_each_point
 from triton_deform.problem import Problem
 
@@ -24,7 +25,7 @@ class TableSampler(BagSampler):
         # The border to the right of a line is the one to the left of the next.
         self.pitches = [width + BORDER for _, width in self.shapes]
         lengths = [(height + 2 * BORDER) * (width + BORDER) + BORDER for height, width in self.shapes]
-        *firsts, self.length = accumulate(lengths, initial=0)  # in rows, of one plane
+        *firsts, self.length = accumulate(lengths, initial=0)  # in spots
         self.origins = [first + BORDER * (pitch + 1) for first, pitch in zip(firsts, self.pitches, strict=True)]
         self.samples = max(CHUNK_SAMPLES, SAMPLES_PER_ROW * self.length, problem.samples)  # in a chunk, at most
         self.index_dtype = torch.int32 if self.corners * self.samples < 2**31 else torch.int64
@@ -48,16 +49,16 @@ class TableSampler(BagSampler):
     def rows(self, maps: Tensor, corner: Tensor) -> tuple[Tensor, Tensor]:
         return maps.flatten(0, 3), self._all_corners(corner)
 
-    def scatter(self, spots: Spots, weights: Tensor, grad: Tensor, grad_value: Tensor, add: bool) -> None:
+    def scatter(self, cells: Cells, weights: Tensor, grad: Tensor, grad_value: Tensor, add: bool) -> None:
         batch, views, heads, _, channels = grad_value.shape
         shape, rows = (batch, views, self.length, heads, channels), batch * views * self.length * heads
         if len(weights) < rows or self.problem.discrete:  # Few samples: sort every corner, and go over the table once.
-            order, owners, firsts = self._by_row(self._all_corners(spots.corner), rows, len(grad))
-            factors = self.factors(spots.fraction, weights, interleaved=True).index_select(0, order)
+            order, owners, firsts = self._by_row(self._all_corners(cells.corner), rows, len(grad))
+            factors = self.factors(cells.fraction, weights, interleaved=True).index_select(0, order)
             total = bags(grad, owners, firsts, factors).view(shape)
         else:  # Many samples: one sort serves all corners, which lie a fixed number of rows after the top left one.
-            order, owners, firsts = self._by_row(self._top_left(spots.corner), rows, len(grad))
-            fraction = [each.index_select(0, order) for each in spots.fraction]
+            order, owners, firsts = self._by_row(self._top_left(cells.corner), rows, len(grad))
+            fraction = [each.index_select(0, order) for each in cells.fraction]
             corners = self.factors(fraction, weights.index_select(0, order)).chunk(4)
             total, low = (bags(grad, owners, firsts, left).view(shape) for left in corners[::2])
             for line, right in zip((total, low), corners[1::2], strict=True):
