@@ -15,12 +15,16 @@ NAMES = {
     "points": "value spatial_shapes reference_points sampling_offsets attention_logits",
     "tsa": "value spatial_shapes reference_points sampling_offsets attention_logits",
     "sca": "value spatial_shapes reference_points visible sampling_offsets attention_logits",
+    "aggregation": "value spatial_shapes sampling_locations attention_weights",
+    "dcn": "x offsets weights",
 }
 
 
 def call(name, **changes):
     problem, tensors = variant(name, device="cpu")
-    arguments = dict(zip(NAMES[name].split(), workloads.arguments(problem, tensors)[0], strict=True))
+    arguments = dict(zip(NAMES[name].split(), workloads.arguments(problem, tensors)[0], strict=name != "dcn"))
+    if name == "dcn":
+        arguments["kernel_size"] = 2
     for argument, change in changes.items():
         arguments[argument] = change(arguments[argument]) if callable(change) else change
     return getattr(triton_deform, problem.operator)(**arguments)
@@ -40,7 +44,7 @@ def test_every_tensor_is_checked_even_after_a_good_call(name, argument):
     ]:
         with pytest.raises(error, match=f"^{argument} {what}"):
             call(name, **{argument: change})
-    if argument != "value":
+    if argument not in ("value", "x"):
         with pytest.raises(ValueError, match=f"^{argument} must be on cpu .* got meta"):
             call(name, **{argument: lambda t: t.to("meta")})
         with pytest.raises(ValueError, match=f"^{argument} must have shape"):
@@ -106,3 +110,22 @@ def test_meta_tensors_are_checked_against_a_list_of_shapes():
     points = torch.empty(1, 1, 1, 1, 1, 2, device="meta")
     with pytest.raises(ValueError, match="add up to the S = 7"):
         triton_deform.ms_deform_attn(torch.empty(1, 7, 1, 1, device="meta"), [(2, 3)], points, points[..., 0])
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"kernel_size": 2.0}, TypeError, "kernel_size must be an integer or an (h, w) pair of integers, got 2.0"),
+        ({"stride": (1, 1, 1)}, TypeError, "stride must be an integer or an (h, w) pair"),
+        ({"stride": 0}, ValueError, "stride must be from 1 to"),
+        ({"padding": (0, -1)}, ValueError, "padding must be from 0 to"),
+        ({"dilation": 9}, ValueError, "x must be at least as large as the window"),
+        ({"padding": 0}, ValueError, "offsets must have shape (B=2, Ho=1, Wo=2, M=2, K=4, 2), got (2, 3, 4, 2, 4, 2)"),
+        ({"offsets": lambda t: t.transpose(1, 2)}, ValueError, "offsets must have shape (B=2, Ho=3, Wo=4"),
+        ({"remove_center": True}, ValueError, "remove_center needs an odd kernel_size"),
+        ({"offset_scale": "1"}, TypeError, "offset_scale must be a number"),
+    ],
+)
+def test_bad_windows(changes, error, message):
+    with pytest.raises(error, match=re.escape(message)):
+        call("dcn", **changes)

@@ -3,8 +3,23 @@ import random
 import pytest
 import torch
 
+from triton_deform import tuning
+from triton_deform.cpu import maps
+from triton_deform.ops import plans
+
 triton = pytest.importorskip("triton")
 interpreter = pytest.importorskip("triton.runtime.interpreter")
+SAMPLERS = {"tables": maps.TableSampler, "sparse": maps.SparseSampler}
+
+
+@pytest.fixture(params=["triton", "binned", "torch", *SAMPLERS])
+def backend(request, monkeypatch):
+    if request.param in SAMPLERS:  # PyTorch, through a sampler that such small calls would not get
+        monkeypatch.setattr(maps, "choose", lambda problem, backward: SAMPLERS[request.param])
+        monkeypatch.setattr(plans, "_plans", {})
+    binned = request.param == "binned"
+    with tuning.override(backward=tuning.Config(algorithm="binned") if binned else None):
+        yield "triton" if binned else "torch" if request.param in SAMPLERS else request.param
 
 
 @pytest.fixture(autouse=True)

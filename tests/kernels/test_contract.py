@@ -10,24 +10,10 @@ from hypothesis import strategies as st
 
 import triton_deform
 from tests.helpers import ALL, DEVICE, OPERATORS, VARIANTS, assert_right, make, run, variant
-from triton_deform import accuracy, tuning
-from triton_deform.cpu import maps
-from triton_deform.ops import plans
+from triton_deform import accuracy
 
 NAN, INF = float("nan"), float("inf")
-
-
-@pytest.fixture(params=["triton", "binned", "torch", "sparse"])
-def backend(request, monkeypatch):
-    if request.param == "sparse":  # PyTorch, copying only the sampled rows
-        monkeypatch.setattr(maps, "SPARSE", 0)
-        monkeypatch.setattr(plans, "_plans", {})
-    binned = request.param == "binned"
-    with tuning.override(backward=tuning.Config(algorithm="binned") if binned else None):
-        yield {"binned": "triton", "sparse": "torch"}.get(request.param, request.param)
-
-
-unbinned = pytest.mark.parametrize("backend", ["triton", "torch", "sparse"], indirect=True)
+unbinned = pytest.mark.parametrize("backend", ["triton", "torch", "tables", "sparse"], indirect=True)
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -36,7 +22,7 @@ def test_every_variant(name, backend):
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
-@pytest.mark.parametrize("name", ["plain-ragged", "boxes", "tsa", "sca"])
+@pytest.mark.parametrize("name", ["plain-ragged", "boxes", "tsa", "sca", "aggregation", "dcn"])
 def test_every_dtype(name, dtype, backend):
     assert_right(*variant(name, dtype), backend)
 
@@ -72,6 +58,8 @@ def test_any_head_size(channels, backend):
         "T=1,levels=2x3,M=1,D=4",
         "N=1,Z=3,Q=5,levels=2x3,M=1,D=4,P=5",
         "N=40,Z=1,Q=3,levels=2x3,M=1,D=4,P=1",
+        "N=1,shared=1,Q=3,levels=2x3,M=3,D=71,P=1",
+        "window=1,levels=1x1,M=3,D=5",
     ],
 )
 def test_odd_sizes(text, backend):
@@ -87,6 +75,8 @@ def test_any_batch_on_the_default_backend(batch):
 @pytest.mark.parametrize("name", OPERATORS)
 @pytest.mark.parametrize("axis", ["batch", "queries"])
 def test_empty_calls(name, axis, backend):
+    if (name, axis) == ("dcn", "queries"):
+        pytest.skip("a window has at least one output pixel")
     problem, tensors = variant(name)
     value, references, offsets, logits, visible, *_ = tensors
     if axis == "batch":
@@ -167,7 +157,7 @@ def test_any_shape_and_strides(backend, data):
     def number(most):
         return data.draw(st.integers(1, most))
 
-    kind = data.draw(st.sampled_from(["", "box=1,", "T=2,", f"N=2,Z={number(3)},", "plain"]))
+    kind = data.draw(st.sampled_from(["", "box=1,", "T=2,", f"N=2,Z={number(3)},", "N=2,shared=1,", "plain"]))
     levels = "+".join(f"{number(9)}x{number(9)}" for _ in range(number(2)))
     queries = data.draw(st.sampled_from(["", f"Q={number(9)},"])) if "N" not in kind else f"Q={number(9)},"
     text = (

@@ -1,5 +1,7 @@
 """Each private torch API still does what the operators need of it."""
 
+import os
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -78,3 +80,11 @@ def test_in_forward_ad():
     with forward_ad.dual_level():
         assert private.in_forward_ad()
     assert not private.in_forward_ad()
+
+
+def test_constant_result():
+    @private.constant_result
+    def untraceable():
+        return len(os.getcwd()) * 0 + 2
+
+    assert torch.compile(lambda x: x * untraceable(), backend="eager", fullgraph=True)(torch.ones(1)).item() == 2

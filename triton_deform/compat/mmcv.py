@@ -36,7 +36,8 @@ def mmcv_ms_deform_attn_backward(
     buffers = {"grad_value": grad_value, "grad_sampling_loc": grad_sampling_loc, "grad_attn_weight": grad_attn_weight}
     for (name, buffer), grad in zip(buffers.items(), grads, strict=True):
         expect(name, buffer, [("", size) for size in grad.shape], device=grad.device)
-    torch._foreach_copy_(list(buffers.values()), grads)
+    for buffer, grad in zip(buffers.values(), grads, strict=True):
+        buffer.copy_(grad)
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Which sampler reads a call's maps. The thresholds come from timings on a CPU, and depend only on the call's sizes."""
 
 from triton_deform.cpu.grids import GridSampler
+from triton_deform.cpu.passes import Passes
 from triton_deform.cpu.sampler import Sampler
 from triton_deform.cpu.sparse import SparseSampler
 from triton_deform.cpu.tables import TableSampler
@@ -23,3 +24,17 @@ def choose(problem: Problem, backward: bool) -> type[Sampler]:
         if (cheap_value and (small or sparse)) or (problem.channels <= NARROW and not sparse):
             return GridSampler
     return SparseSampler if sparse else TableSampler
+
+
+class PassesBySampler:
+    """A call's passes, with whichever sampler suits the whole call or a part of it."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.known: dict[type[Sampler], Passes] = {}
+
+    def choose(self, sizes: Problem, backward: bool) -> Passes:
+        sampler = choose(sizes, backward)
+        if sampler not in self.known:
+            self.known[sampler] = Passes(sampler(self.problem))
+        return self.known[sampler]

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from triton_deform.cpu.chunks import Box, boxes, deposit, piece
-from triton_deform.cpu.maps import choose
 from triton_deform.cpu.points import Placement, softmax, softmax_gradient
 from triton_deform.cpu.sampler import Sampler
-from triton_deform.problem import Gradients, Needs, Problem, Tensors
+from triton_deform.problem import Gradients, Needs, Tensors
 
 
 class _Operands(NamedTuple):
@@ -109,20 +108,6 @@ class Passes:
         positions = weights.new_empty((*weights.shape, 2))
         torch.addcmul(_own(operands.origins, box), offsets, _own(operands.steps, box), out=positions)
         return positions, weights
-
-
-class PassesBySampler:
-    """A call's passes, with whichever sampler suits the whole call or a part of it."""
-
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
-        self.known: dict[type[Sampler], Passes] = {}
-
-    def choose(self, sizes: Problem, backward: bool) -> Passes:
-        sampler = choose(sizes, backward)
-        if sampler not in self.known:
-            self.known[sampler] = Passes(sampler(self.problem))
-        return self.known[sampler]
 
 
 def _own(origins_or_steps: Tensor, box: Box) -> Tensor:

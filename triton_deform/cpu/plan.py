@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from triton_deform.cpu import cameras
-from triton_deform.cpu.passes import PassesBySampler
+from triton_deform.cpu.maps import PassesBySampler
 from triton_deform.problem import Gradients, Needs, Problem, Tensors, reference_gradient
 
 

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from triton_deform.cpu.passes import Passes, PassesBySampler
+from triton_deform.cpu.maps import PassesBySampler
+from triton_deform.cpu.passes import Passes
 from triton_deform.geometry import in_image
 from triton_deform.problem import PLAIN, Gradients, Needs, Problem, Tensors
 

@@ -24,6 +24,7 @@ from triton_deform.integrations.finding import is_attention, may_sample
 from triton_deform.integrations.reading import is_host_code, original, originals
 from triton_deform.integrations.report import depth, why_skipped
 from triton_deform.integrations.switching import Route, route_of
+from triton_deform.ops import private
 
 _log = logging.getLogger("triton_deform")
 
@@ -104,6 +105,7 @@ def _dispatch(session: _Session, base: type, name: str) -> None:
     assign(session.undo, base, **{name: wrapper})
 
 
+@private.constant_result  # `torch.compile` runs it once while tracing, and does not trace it.
 def _route_index(address: int) -> int:
     """It takes the address of a layer that is being called, because `torch.compile` can pass it only constants."""
     session, layer = _session, ctypes.cast(address, ctypes.py_object).value
@@ -115,11 +117,6 @@ def _route_index(address: int) -> int:
         _log_once(session, layer, route)
         index = session.layers[layer] = _overrides.index(route.overrides)
     return index
-
-
-# `torch.compile` runs it once while tracing, and does not trace it. This mark is
-# `torch.compiler.assume_constant_result`, without its import of Dynamo and Triton.
-vars(_route_index)["_dynamo_marked_constant"] = True
 
 
 def _take_up(session: _Session, route: Route) -> None:

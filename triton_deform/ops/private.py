@@ -1,8 +1,13 @@
-"""Every private torch API that the operators rely on. None has a public equivalent, and each has a test."""
+"""Every private torch API that the package relies on. None has a public equivalent, and each has a test."""
+
+from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., object])
 
 has_storage = torch._C._has_storage
 transforms_active = torch._C._are_functorch_transforms_active  # inside `torch.vmap`, `torch.func.grad` and the like
@@ -15,3 +20,9 @@ CompilerMode = FunctionalTensorMode  # Every operator passes through it on its w
 
 def in_forward_ad() -> bool:
     return forward_ad._current_level >= 0
+
+
+def constant_result(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without its import of Dynamo and Triton."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
