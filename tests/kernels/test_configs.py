@@ -58,6 +58,7 @@ def test_patches_of_queries_cover_ragged_grids(text, grid, band):
         "T=2,Q=3,levels=3x4+2x2,M=2,D=24,P=4",
         "N=3,Z=3,Q=4,levels=3x4+2x2,M=2,D=16,P=4",
         "Q=3,levels=3x4+2x2+4x1,M=6,D=16,P=3+6+3,box=1",
+        "Q=3,levels=3x4,M=7,D=8,P=2",  # Each query has a spare head.
     ],
 )
 def test_split_points_and_chunked_rows(text):

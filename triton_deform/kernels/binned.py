@@ -72,7 +72,7 @@ def _part_size(problem: Problem, needs: Needs, deterministic: bool) -> tuple[int
     room = later + (later + values * real) // 10
     parts = max(1, min(-(-scratch // room), MOST_PARTS, samples // smallest), -(-max(samples, cells) // LARGEST_PART))
     if parts <= problem.heads or _packs_cameras(problem, deterministic):
-        return max(1, problem.heads // parts), planes
+        return -(-problem.heads // parts), planes
     return 1, max(1, planes * problem.heads // parts)
 
 

@@ -8,6 +8,7 @@ from triton_deform.problem import MAX_SIDE, Problem
 ALGORITHMS = ("direct", "binned")
 _LARGEST = {"queries": 1024, "heads": 16, "warps": 16, "chunks": 4, "split": 8, "band": 64, "block": 256, "points": 4}
 MOST_REPEATS = 8  # times that a program's work may fill its warps
+MOST_SPARE_HEADS = 0.25  # as a share of M, where a program's heads do not divide it
 CACHE_LINE = 128  # bytes
 
 
@@ -85,7 +86,9 @@ def line_heads(problem: Problem) -> int:
 def lowered(config: Config, problem: Problem, backward: bool, vector: int, repeats: int = MOST_REPEATS) -> Config:
     """The nearest config that a call can use, with no more queries than fill its warps `repeats` times."""
     pieces = row_pieces(problem, vector)
-    chunks, heads = min(config.chunks, pieces), math.gcd(config.heads, problem.heads)
+    chunks, heads = min(config.chunks, pieces), config.heads
+    while -problem.heads % heads > MOST_SPARE_HEADS * problem.heads:
+        heads //= 2
     split = 1 if backward else math.gcd(config.split, sum(frame_points(problem)))
     queries = max(1, min(config.queries, repeats * 32 * config.warps * chunks // (pieces * heads * split)))
     band = 1 if query_grid(problem) is None else min(config.band, queries)

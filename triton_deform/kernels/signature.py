@@ -97,7 +97,7 @@ class Signature:
 
     def programs(self, spec: Spec) -> int:
         problem = self.problem
-        return problem.batch * -(-problem.queries // spec.queries) * (problem.heads // spec.program_heads)
+        return problem.batch * -(-problem.queries // spec.queries) * -(-problem.heads // spec.program_heads)
 
     def spec(self, config: Config, backward: bool = False, atomics: bool = False) -> Spec:
         problem, traits, points = self.problem, self.problem.traits, frame_points(self.problem)

@@ -21,7 +21,7 @@ class Owner(NamedTuple):
     batch: tl.tensor
     query: tl.tensor
     head: tl.tensor
-    live: tl.tensor  # False for the spare threads of the last program, which repeat the last query
+    live: tl.tensor  # False for spare threads, which repeat the last query or head
 
 
 class Row(NamedTuple):
@@ -51,13 +51,15 @@ def _line_index(spec: tl.constexpr) -> tl.tensor:
 @triton.jit
 def find_owner(levels: Levels, sizes: Sizes, spec: tl.constexpr) -> Owner:
     """Programs go through heads fastest, then blocks of queries, then the batch."""
-    HEAD_BLOCKS: tl.constexpr = spec.heads // spec.program_heads
+    HEAD_BLOCKS: tl.constexpr = (spec.heads + spec.program_heads - 1) // spec.program_heads
     query_blocks, block = tl.cdiv(sizes.queries, spec.queries), tl.program_id(0) // HEAD_BLOCKS
     pair = _line_index(spec) * spec.line_heads + tl.arange(0, spec.threads) // spec.lanes % spec.line_heads
     head = tl.program_id(0) % HEAD_BLOCKS * spec.program_heads + pair % spec.program_heads
     index = block % query_blocks * spec.queries + pair // spec.program_heads
-    batch = (block // query_blocks).to(tl.int64)
-    return Owner(batch, query_at(index, levels, sizes, spec), head, index < sizes.queries)
+    live = index < sizes.queries
+    if spec.heads % spec.program_heads != 0:
+        head, live = tl.minimum(head, spec.heads - 1), live & (head < spec.heads)
+    return Owner((block // query_blocks).to(tl.int64), query_at(index, levels, sizes, spec), head, live)
 
 
 @triton.jit

@@ -10,6 +10,7 @@ from triton_deform.kernels.config import Config, line_heads, lowered, query_grid
 from triton_deform.problem import Pass, Problem
 
 FULL_GPU = 2**18  # threads, about what an H100 holds at once
+LARGE_ROWS = 4**8  # Even with short rows, this many give every multiprocessor several large programs.
 BINNED_SAMPLES = 2**18  # With fewer, the binned pass's launches cost the host more time than they save the GPU.
 ROW_BUCKETS = (0, *(4**power for power in range(6, 16)))
 
@@ -62,24 +63,32 @@ def _vector(problem: Problem, pass_: Pass, algorithm: str) -> int:
 
 def _wish(problem: Problem, pass_: Pass, bucket: Bucket, algorithm: str) -> Config:
     """The best guess for one algorithm, before it is lowered to what the call can use."""
-    vector = _vector(problem, pass_, algorithm)
-    threads = bucket.rows * row_pieces(problem, vector)
-    wish = Config(queries=1024, heads=line_heads(problem), warps=4, band=4, algorithm=algorithm, block=64)
-    if problem.traits.skips_views:  # Cameras take many registers.
-        wish = replace(wish, points=2)
-    if threads < FULL_GPU:  # A small call needs many programs, and many teams for each query.
-        split = 1 if 2 * threads >= FULL_GPU else 2 if 4 * threads >= FULL_GPU else 4
-        return replace(wish, heads=wish.heads if query_grid(problem) is not None else max(wish.heads, 4), split=split)
-    wish = replace(wish, warps=8, band=8)  # A large patch of queries reads each pixel many times from L1.
-    if (pass_.needs.value and algorithm == "direct") or problem.compute_dtype == torch.float64:
-        return wish  # An atomic should cover a whole cache line, and fp64 has no registers to spare.
-    # Two chunks halve the coordinate arithmetic. Their registers are limited so that 24 or 32 warps stay resident.
-    half = problem.dtypes[0].itemsize == 2
-    if pass_.backward and problem.traits.skips_views:
+    traits, half = problem.traits, problem.dtypes[0].itemsize == 2
+    threads = bucket.rows * row_pieces(problem, _vector(problem, pass_, algorithm))
+    # Two chunks halve the coordinate arithmetic. But an atomic should cover a whole cache line, and fp64 has no
+    # registers to spare.
+    chunks = 1 if (pass_.needs.value and algorithm == "direct") or problem.compute_dtype == torch.float64 else 2
+    # A small call needs many programs, and many teams for each query.
+    split = 1 if 2 * threads >= FULL_GPU else 2 if 4 * threads >= FULL_GPU else 4
+    # Neighbouring heads spread a load over the cache banks, and their offsets share cache lines.
+    heads = line_heads(problem) if problem.window is None else max(line_heads(problem), 4)
+    points = 2 if traits.skips_views else 4  # Cameras take many registers.
+    wish = Config(queries=1024, heads=heads, warps=4, band=4, algorithm=algorithm, block=64, points=points)
+    if traits.locations == "shared":  # A program with few queries takes few needless turns.
+        return replace(wish, heads=8, warps=2 if pass_.backward else 2 * min(split, 2), chunks=chunks, split=split)
+    if threads < FULL_GPU and bucket.rows < LARGE_ROWS:
+        return replace(wish, heads=heads if query_grid(problem) is not None else max(heads, 4), split=split)
+
+    # A large patch of queries reads each pixel many times from L1. Registers are limited so that 24 or 32 warps stay
+    # resident, and the points in flight are those that then fit.
+    wish = replace(wish, warps=8, band=8, chunks=chunks)
+    if chunks == 1:
+        return wish
+    if pass_.backward and traits.skips_views:
         return replace(wish, chunks=1 if half else 2, points=1, registers=80)
-    if half or problem.traits.skips_views:
-        return replace(wish, chunks=2, points=2, registers=80)
-    return replace(wish, chunks=2, warps=16, points=2 if pass_.backward and problem.samples > 4 else 4, registers=64)
+    if half or traits.skips_views:
+        return replace(wish, points=2, registers=80)
+    return replace(wish, warps=16, points=2 if pass_.backward and problem.samples > 4 else 4, registers=64)
 
 
 def _algorithms(problem: Problem, pass_: Pass, bucket: Bucket, wide: bool = False) -> list[str]:
@@ -112,7 +121,7 @@ def candidates(problem: Problem, pass_: Pass, wide: bool = False, bucket: Bucket
         {"chunks": 3 - first.chunks, "points": 4, "registers": 0},
         {"warps": 8, "points": 4, "registers": 0},
     ]
-    if first.warps == 4:
+    if first.warps <= 4:
         near.append({"split": 1 if first.split > 1 else 2})
     else:
         near += [{"warps": 16, "band": 16, "registers": 64}] * (first.warps == 8) + [{"block": 32}]
