@@ -59,13 +59,12 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
 def _fits(shape: Sequence[Any], axes: Sequence[Axis]) -> bool:
     if torch.jit.is_tracing():  # Comparing its sizes as they are would warn that the trace may be wrong.
         shape, axes = list(map(index, shape)), [(label, *map(index, sizes)) for label, *sizes in axes]
-    for size, axis in zip(shape, axes, strict=True):
-        for allowed in axis[1:]:
-            if size == allowed:
-                break
-        else:
-            if len(axis) > 1:
-                return False
+    for position, axis in enumerate(axes):
+        if len(axis) == 1:
+            continue
+        size = shape[position]
+        if not (size == axis[1] or any(size == allowed for allowed in axis[2:])):
+            return False
     return True
 
 

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+from torch.jit import is_tracing
 
 from triton_deform.checks import describe
 from triton_deform.ops.library import LIBRARY, backward_op, forward_op, unpack
@@ -36,9 +38,9 @@ class _Held:
 def attend(tensors: Tensors, options: Options) -> Tensor:
     if in_forward_ad() and any(_has_tangent(tensor) for tensor in tensors.differentiable):
         raise NotImplementedError(_NO_FORWARD_AD)
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if is_compiling() or is_tracing():
         return trace(tensors, options)
-    if transforms_active() or (torch.is_grad_enabled() and _any_requires_grad(tensors)):
+    if transforms_active() or (is_grad_enabled() and _any_requires_grad(tensors)):
         return DeformableAttention.apply(*tensors, _Held(options))
     return _forward(tensors, options)
 
@@ -51,7 +53,7 @@ def _any_requires_grad(tensors: Tensors) -> bool:
 
 
 def _has_tangent(tensor: Tensor | None) -> bool:
-    if not torch.compiler.is_compiling() and transforms_active():
+    if not is_compiling() and transforms_active():
         return False  # The transform will call `jvp`.
     return isinstance(tensor, Tensor) and forward_ad.unpack_dual(tensor).tangent is not None
 
@@ -102,7 +104,7 @@ class DeformableAttention(torch.autograd.Function):
         if in_forward_ad() and _has_tangent(grad_out):
             raise NotImplementedError(_NO_FORWARD_AD)
         # A Function would record no graph for a batched gradient. The operator has its own refusal.
-        if torch.is_grad_enabled() and not is_batched_gradient(grad_out):
+        if is_grad_enabled() and not is_batched_gradient(grad_out):
             grads = DeformableAttentionBackward.apply(*saved, ctx.held, grad_out, needs)
         else:
             grads = _backward(Tensors._make(saved), ctx.held.options, grad_out, needs)
@@ -138,7 +140,7 @@ def _autograd_kernel(*arguments: Any) -> Tensor:
     tensors, options = unpack(arguments)
     if in_forward_ad() and any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in arguments[:4]):
         raise NotImplementedError(_NO_FORWARD_AD)
-    if torch.is_grad_enabled() and _any_requires_grad(tensors):
+    if is_grad_enabled() and _any_requires_grad(tensors):
         return DeformableAttention.apply(*tensors, _Held(options))
     with below_autograd():
         return forward_op(*tensors, *options)
