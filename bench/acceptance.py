@@ -14,7 +14,8 @@ import torch
 from tabulate import tabulate
 
 ROOT = Path(__file__).parent.parent
-HEADLINE = ("detr-encoder", "tsa-base", "sca-base", "detr-decoder")
+HEADLINE = ("detr-encoder", "tsa-base", "sca-base")
+PEERS = ("deformops", "deformops-triton", "stock", "grid_sample")
 REHEARSAL = ("Q=12,M=2,D=8,levels=6x5+3x3", "T=2,M=2,D=8,levels=6x5", "N=6,Q=36,M=2,D=8,levels=6x5")
 GRACE = 15  # seconds for an interrupted stage to write what it has
 PASSED, STOPPED = "passed", "stopped at its deadline"
@@ -28,30 +29,30 @@ class Stage(NamedTuple):
 
 
 def stages(out: Path, rehearse: bool, scale: float = 1) -> list[Stage]:
+    """The first five minutes show that the kernels are right and how fast they are. The rest widens that."""
+
     def tests(name: str, *arguments: str) -> list[str]:
-        return ["pytest", "-q", f"--junitxml={out / name}.xml", *arguments]
+        # Compilation is most of these tests' time. Without a GPU they are the ordinary test run's job.
+        workers = ["--collect-only", "-q"] if rehearse else ["-n", "auto"]
+        return ["pytest", "-q", f"--junitxml={out / name}.xml", *workers, *arguments]
 
     def compare(name: str, *arguments: str) -> list[str]:
-        common = ["--pattern", "local", "--seconds", "0.05", "--out", str(out / name), "--device"]
-        return ["bench", *(REHEARSAL if rehearse else HEADLINE), *common, "cpu" if rehearse else "cuda", *arguments]
+        common = ["--interface", "op", "fused", "--pattern", "local", "--no-compile", "--no-deterministic"]
+        common += ["--seconds", "0.05", "--out", str(out / name), "--device", "cpu" if rehearse else "cuda"]
+        return ["bench", *(REHEARSAL if rehearse else HEADLINE), *common, *arguments]
 
-    # Compilation is most of the kernel tests' time. Without a GPU they are the ordinary test run's job.
-    kernels = ["--collect-only", "-q"] if rehearse else ["-n", "auto", "--maxprocesses", "8"]
+    first_tests = ["tests/kernels", "-k", "(every_variant and (triton or binned)) or (cold_call and points)"]
     # The budget is for each search, and a workload has eight: two operators, two dtypes and two passes.
     tuned = [*(["--rehearse"] if rehearse else HEADLINE), "--budget", f"{2 * scale:g}"]
-    # Compiling takes seconds for each row, so only the peer that gains most from it is compiled.
-    rival = ["grid_sample", "--pass", "forward"] if rehearse else ["deformops-triton"]
     return [
-        Stage("kernel tests", tests("kernel-tests", "tests/kernels", "-m", "not gpu", *kernels), 2 * scale),
-        Stage("GPU tests", tests("gpu-tests", "-m", "gpu"), 3.25 * scale),
-        Stage("tuning", ["triton_deform", "tune", *tuned], 4.75 * scale, must_finish=False),
-        Stage("comparison", compare("eager", "--no-compile"), 8.75 * scale),
-        Stage(
-            "compiled peer",
-            compare("compiled", "--compile", "--interface", "fused", "--dtype", "bf16", "--peers", *rival),
-            9.7 * scale,
-            must_finish=False,
-        ),
+        Stage("compilation", ["bench.counting.precompile", *HEADLINE, *["--count"] * rehearse], 1.5 * scale, False),
+        Stage("check", ["triton_deform", "check"], 2.25 * scale),
+        Stage("comparison", compare("untuned", "--algorithms", "--peers", *PEERS), 4.25 * scale),
+        Stage("first tests", tests("first-tests", *first_tests), 5 * scale),
+        Stage("GPU tests", tests("gpu-tests", "-m", "gpu", *["-n", "4"] * (not rehearse)), 7 * scale, False),
+        Stage("tuning", ["triton_deform", "tune", *tuned], 8.5 * scale, False),
+        Stage("tuned comparison", compare("tuned", "--peers", "deformops-triton"), 9 * scale, False),
+        Stage("kernel tests", tests("kernel-tests", "tests/kernels", "-m", "not gpu"), 9.7 * scale, False),
     ]
 
 
@@ -90,8 +91,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for stage in stages(out, args.rehearse, args.minutes / 10):
         print(f"\n== {stage.name}: python -m {' '.join(stage.arguments)}", flush=True)
         environment = {**os.environ, "TRITON_DEFORM_CACHE_DIR": str(out / "tuning")}
-        if stage.arguments[0] == "bench":  # Searches on first use would take the comparison's time.
-            environment["TRITON_DEFORM_AUTOTUNE"] = "0"
+        environment["TRITON_DEFORM_AUTOTUNE"] = "0"  # Searches on first use would take the stages' time.
         began = time.monotonic()
         outcome = run(stage, start + 60 * stage.deadline - began, environment)
         good &= outcome == PASSED or (outcome == STOPPED and not stage.must_finish)

@@ -53,7 +53,7 @@ def machine_code() -> list[Row]:
         problem = workloads.WORKLOADS["detr-encoder"].plain().problem(dtype)
         tensors, grad_out = workloads.inputs(problem), torch.empty(problem.output_shape, dtype=dtype)
         ours, binned = accuracy.operator(problem, "triton"), candidates.heuristic(problem, Pass(True, TRAINING))
-        direct = next(c for c in candidates.candidates(problem, Pass(True, TRAINING)) if c.algorithm == "direct")
+        direct = candidates.heuristic_for(problem, Pass(True, TRAINING), "direct")
         for label, call, config in [
             ("ours", ours, binned),
             ("direct", ours, direct),

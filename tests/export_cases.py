@@ -40,6 +40,8 @@ class Model(nn.Module):
         self.eval()
 
     def forward(self, fine, coarse, query):
+        if self.kind == "convolution":
+            return self.convolution(fine, coarse, query)
         shapes = [maps.shape[2:] for maps in (fine, coarse)]
         starts = [0, fine.shape[2] * fine.shape[3]]
         if self.tables == "tensors":
@@ -90,6 +92,18 @@ class Model(nn.Module):
         value = heads(views(pixels, CAMERAS, 1))
         return triton_deform.spatial_cross_attn(value, shapes, *self.cameras(query), *self.points(query, 2, 3))
 
+    def aggregation(self, pixels, query, shapes, starts):
+        value, locations = heads(views(pixels, CAMERAS, 1)), 0.5 + self.draw(query, 2, CAMERAS, 2) / 2
+        weights = self.draw(query, 2, CAMERAS, 2, HEADS, first=48)
+        return triton_deform.deformable_aggregation(value, shapes, locations, weights)
+
+    def convolution(self, fine, coarse, query):
+        x = fine.permute(0, 2, 3, 1) + coarse.mean((1, 2, 3))[:, None, None, None] + query[:, :1, None]
+        projected = nn.functional.conv2d(fine, self.project.weight[..., None, None], stride=(1, 2)).permute(0, 2, 3, 1)
+        offsets = projected[..., : HEADS * 16].reshape(*projected.shape[:3], HEADS, 8, 2)
+        weights = projected[..., 48 : 48 + HEADS * 8].reshape(*projected.shape[:3], HEADS, 8).softmax(4)
+        return triton_deform.dcn(heads(x), offsets, weights, stride=(1, 2), offset_scale=0.7, remove_center=True)
+
     def detr_layer(self, pixels, query, shapes, starts):
         return self.layer(query, self.references(query, 2, 2), pixels, shapes, starts, pixels[..., 0] > 1)
 
@@ -111,7 +125,7 @@ LAYERS = {
     "temporal_layer": lambda: TemporalSelfAttention(WIDTH, HEADS, 2, 3),
     "spatial_layer": lambda: SpatialCrossAttention(WIDTH, CAMERAS, HEADS, 2, 4),
 }
-KINDS = ["plain", "discrete", "fused", "boxes", "temporal", "spatial", *LAYERS]
+KINDS = ["plain", "discrete", "fused", "boxes", "temporal", "spatial", "aggregation", "convolution", *LAYERS]
 
 
 def heads(pixels):

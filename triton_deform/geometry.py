@@ -1,7 +1,6 @@
 """Where pixels, first offsets, a window's taps and cameras are."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,21 +26,20 @@ def initial_offsets(heads: int, points: int, device: torch.device | None = None)
     return directions[:, None] * torch.arange(1, points + 1, device=device)[:, None]
 
 
-def tap_positions(window: Window, outputs: Sequence[Any], scale: float, like: Tensor) -> Tensor:
-    """The pixel (x, y) that each tap reads at an offset of zero, (Ho·Wo, K, 2), for an output of (Ho, Wo)."""
-
-    def along(count: Any, size: int, stride: int, padding: int, dilation: int) -> Tensor:
-        radius = dilation * (size - 1) // 2
-        centres = torch.arange(count, device=like.device).to(like.dtype) * stride + (radius - padding)
-        return centres[:, None] + scale * (torch.arange(size, device=like.device).to(like.dtype) * dilation - radius)
-
-    y = along(outputs[0], window.height, window.stride_y, window.padding_y, window.dilation_y)[:, None, None, :]
-    x = along(outputs[1], window.width, window.stride_x, window.padding_x, window.dilation_x)[None, :, :, None]
-    positions = torch.stack([(x + 0 * y).flatten(2), (y + 0 * x).flatten(2)], 3).flatten(0, 1)
-    if not window.remove_center:
-        return positions
-    middle = window.width // 2 * window.height + window.height // 2
-    return torch.cat([positions[:, :middle], positions[:, middle + 1 :]], 1)
+def tap_positions(window: Window, queries: int, output_width: Any, scale: float, like: Tensor) -> Tensor:
+    """The pixel (x, y) that each tap reads at an offset of zero, (Ho·Wo, K, 2). The width may be a 0-d tensor."""
+    radius_x, radius_y = window.dilation_x * (window.width - 1) // 2, window.dilation_y * (window.height - 1) // 2
+    reach = [
+        (scale * (column * window.dilation_x - radius_x), scale * (line * window.dilation_y - radius_y))
+        for column in range(window.width)
+        for line in range(window.height)
+        if not (window.remove_center and column == window.width // 2 and line == window.height // 2)
+    ]
+    index = torch.arange(queries, device=like.device)
+    line = torch.div(index, output_width, rounding_mode="trunc")
+    x = (index - line * output_width) * window.stride_x + (radius_x - window.padding_x)
+    y = line * window.stride_y + (radius_y - window.padding_y)
+    return torch.stack([x, y], 1).to(like.dtype)[:, None] + like.new_tensor(reach)
 
 
 def in_image(locations: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ def view_samples(problem: Problem, tensors: Tensors, view: int, dtype: torch.dty
         locations = locate(problem, tensors.references[:, view].to(dtype), locations)
     if problem.window is not None:
         assert problem.shapes is not None
-        taps = tap_positions(problem.window, problem.grid, problem.offset_scale, locations)[:, None]
+        taps = tap_positions(problem.window, problem.queries, problem.grid[1], problem.offset_scale, locations)[:, None]
         locations = (taps + problem.offset_scale * locations + 0.5) / locations.new_tensor(problem.shapes[0][::-1])
     if traits.skips_views:
         seen = in_image(locations) if tensors.visible is None else tensors.visible[:, view, :, None, None]

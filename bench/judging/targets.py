@@ -9,7 +9,7 @@ from triton_deform.comparison.cases import FORWARD, WITH_BACKWARD
 from triton_deform.comparison.implementations import COMPILED, DETERMINISTIC
 from triton_deform.comparison.peers import GRID_SAMPLE, STOCK
 from triton_deform.comparison.results import PENDING, Row, grouped, our_row, ratio
-from triton_deform.problem import FUSED
+from triton_deform.problem import SCA, TSA
 from triton_deform.workloads import parse
 
 HOST_US = 20.0
@@ -61,7 +61,7 @@ def _kinds(name: str) -> list[str]:
         workload = parse(name)
     except ValueError:  # A file's workloads may have any names.
         return ["all"]
-    kinds = {"all": True, "dense": workload.dense, "decoder": workload.box, "bev": workload.operator != FUSED}
+    kinds = {"all": True, "dense": workload.dense, "decoder": workload.box, "bev": workload.operator in (TSA, SCA)}
     return [kind for kind, holds in kinds.items() if holds]
 
 

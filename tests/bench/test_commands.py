@@ -26,7 +26,8 @@ def test_the_acceptance_run_has_valid_comparisons_and_ends_in_ten_minutes(rehear
     stages = acceptance.stages(tmp_path, rehearse)
     assert 60 * max(stage.deadline for stage in stages) + acceptance.GRACE < 600
     parsed = [command._parser().parse_args(stage.arguments[1:]) for stage in stages if stage.arguments[0] == "bench"]
-    assert [(args.device, args.compile) for args in parsed] == [("cpu" if rehearse else "cuda", c) for c in (0, 1)]
+    assert [(args.device, args.algorithms) for args in parsed] == [("cpu" if rehearse else "cuda", a) for a in (1, 0)]
+    assert {stage.name for stage in stages if stage.deadline <= 5} >= {"check", "comparison", "first tests"}
 
 
 @pytest.mark.parametrize(

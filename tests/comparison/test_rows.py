@@ -14,12 +14,14 @@ from triton_deform.comparison.cases import INTERFACES, Case
 from triton_deform.comparison.implementations import COMPILED, DETERMINISTIC, OURS, Implementation, implementations
 from triton_deform.comparison.measure import UNCAPTURED, measure
 from triton_deform.comparison.peers import GRID_SAMPLE, PEERS, absence, grid_sample
-from triton_deform.problem import EVERY_GRADIENT, Tensors
+from triton_deform.problem import EVERY_GRADIENT, Pass, Tensors
+from triton_deform.tuning import selection
 from triton_deform.workloads import parse
 
 POINTS, BOXES = "B=2,M=2,D=8,levels=6x5+3x4", "B=2,Q=7,M=2,D=8,levels=6x5+3x4,box=1"
 UNEQUAL = "B=2,Q=7,M=2,D=8,levels=6x5+3x4+2x2,P=3+6+3,box=1"
 FRAMES, CAMERAS = "B=2,T=2,M=2,D=8,levels=6x5", "B=2,N=6,Z=2,Q=49,M=2,D=8,levels=6x5+3x4"
+SHARED, WINDOW = "B=2,N=6,shared=1,Q=9,M=2,D=8,levels=6x5+3x4", "B=2,window=3,stride=2,M=2,D=8,levels=6x5"
 DISCRETE = "Q=7,M=2,D=8,levels=6x5+3x4,box=1,discrete=1"
 
 
@@ -29,7 +31,7 @@ def make(text, interface="fused", dtype="fp32", pattern="local", backward=True, 
 
 LAYERS = [
     (text, interface)
-    for text, interface in product((POINTS, BOXES, UNEQUAL, FRAMES, CAMERAS), INTERFACES)
+    for text, interface in product((POINTS, BOXES, UNEQUAL, FRAMES, CAMERAS, SHARED, WINDOW), INTERFACES)
     if not make(text, interface).obstacle
 ]
 
@@ -165,3 +167,16 @@ def test_training_steps_are_captured(name, interface):
     row = measure(make(CAMERAS, interface, "bf16", device="cuda"), Implementation(name), 0.01)
     assert not row.on_cpu and row.gpu_us > 0 and 0 < row.host_us <= row.wall_us
     assert row.note == ("" if name == OURS else UNCAPTURED)
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "binned"])
+def test_a_row_with_a_forced_algorithm_runs_under_it(algorithm, monkeypatch):
+    case, chosen = make(POINTS), []
+
+    def note(*arguments):
+        chosen.append(selection.choose(case.problem, Pass(True, case.needs), False, None)[0].algorithm)
+
+    monkeypatch.setattr("triton_deform.comparison.measure._measure", note)
+    (forced,) = implementations(case, [], [f"+{algorithm}"])[1:]
+    measure(case, forced, 0)
+    assert chosen == [algorithm] and forced.name == f"triton_deform+{algorithm}"

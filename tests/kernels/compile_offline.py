@@ -41,6 +41,8 @@ def variants(driver):
     both_passes(*small("T=2,levels=3x4,M=2,D=71,P=1,box=1", dtype=torch.float64), deterministic=True)
     with tuning.override(tuning.Config(8, 2, 2, 2, 2, 4), tuning.Config(32, 2, 4, 2, band=4, algorithm="binned")):
         both_passes(*small("N=3,Z=2,Q=9,levels=3x4+2x2,M=2,D=32,P=2", dtype=torch.bfloat16))
+    both_passes(*small("N=2,shared=1,Q=3,levels=3x4+2x2,M=7,D=8,P=2"), deterministic=True)
+    both_passes(*small("window=3,stride=2,levels=3x4,M=2,D=16", dtype=torch.float16))
     # Tables in GPU memory.
     problem, tensors = small("levels=3x4+2x2,M=2,D=16,P=1")
     tensors = tensors._replace(shapes=torch.tensor(problem.shapes), starts=torch.tensor([0, 12], dtype=torch.int32))

@@ -25,6 +25,7 @@ def count(problem, tensors, needs):
         ("plain-discrete", 7 * 2 * 4, 1),
         ("boxes", 2 * 7 * 2 * 3, 4),
         ("tsa", 2 * 2 * 27 * 2, 4),
+        ("dcn", 2 * 12 * 2 * 4, 4),
     ],
 )
 def test_each_pass(name, samples, corners):
@@ -40,6 +41,12 @@ def test_only_cameras_that_see_a_query_count_where_that_is_known():
     for_each_pair = 2 * 4 * 4 * 8
     assert count(problem, tensors, Needs()) == for_each_pair * tensors.visible.sum()
     assert count(problem, meta, Needs()) == for_each_pair * tensors.visible.numel()
+
+
+def test_only_points_inside_an_image_count():
+    problem, tensors = variant("aggregation")
+    tensors.offsets.fill_(2)[0, 1, 0, :2] = 0.5
+    assert count(problem, tensors, Needs()) == 2 * (2 * 2 * 2) * 4 * 8
 
 
 @pytest.mark.slow

@@ -18,7 +18,13 @@ NODES = {
     "tensorrt-v2": ("nvidia", "MultiscaleDeformableAttnPlugin_TRT", {"plugin_version": b"2"}),
     "mmdeploy": ("mmdeploy", "MMCVMultiScaleDeformableAttention", {"im2col_step": 64}),
 }
-VIEWS = {"temporal": 2, "temporal_layer": 4, "spatial": cases.CAMERAS, "spatial_layer": cases.CAMERAS}
+VIEWS = {
+    "temporal": 2,
+    "temporal_layer": 4,
+    "aggregation": cases.CAMERAS,
+    "spatial": cases.CAMERAS,
+    "spatial_layer": cases.CAMERAS,
+}
 
 
 def plugin(value, shapes, starts, locations, weights):

@@ -26,7 +26,9 @@ def _fresh_compiler():
 @each
 def test_opcheck(name):
     problem, tensors = variant(name)
-    options = Options(problem.operator, sum(problem.shapes, ()), (), "bilinear", 0.5, (), "auto")
+    options = Options(
+        problem.operator, sum(problem.shapes, ()), tuple(problem.window or ()), "bilinear", 0.5, problem.grid, "auto"
+    )
     needs = [tensor is not None for tensor in tensors[:4]]
     checks = ("test_schema", "test_faketensor")
     grad_out = torch.randn(problem.output_shape, device=DEVICE)
@@ -241,3 +243,16 @@ def test_empty_lists_may_come_as_none():
     tensors = tensors._replace(shapes=torch.tensor(problem.shapes))
     found = library._forward(*tensors, problem.operator, None, None, "bilinear", 0.5, None, "auto")
     assert torch.equal(found, accuracy.operator(problem)(tensors))
+
+
+def test_dcn_compiles_once_for_all_sizes():
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(lambda *t: triton_deform.dcn(*t, stride=2), backend=counter, fullgraph=True, dynamic=True)
+    for levels in ("13x10", "9x18", "20x12"):
+        problem, tensors = make(f"B=3,window=3,stride=2,levels={levels},M=2,D=4")
+        grad_out = accuracy.smooth_grad_out(problem, tensors)
+        results = accuracy.evaluate(
+            lambda t, p=problem: compiled(*workloads.arguments(p, t)[0][:3]).flatten(1, 2), tensors, grad_out
+        )
+        assert_results(problem, tensors, grad_out, results)
+    assert counter.frame_count == 1

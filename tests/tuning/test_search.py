@@ -85,7 +85,9 @@ def test_dense_calls_are_binned_and_timed_against_direct_atomics_first(workload)
     problem = workload.problem()
     first, second, *_ = candidates.candidates(problem, BACKWARD)
     assert first == candidates.heuristic(problem, BACKWARD)
-    assert first.algorithm == ("binned" if workload.dense or workload.name == "vit-adapter" else "direct")
+    assert first.algorithm == (
+        "binned" if workload.dense or workload.name.startswith(("vit", "sparse4d", "intern")) else "direct"
+    )
     assert second.algorithm == "direct" or not workload.dense
 
 

@@ -5,7 +5,9 @@ import os
 import platform
 import shutil
 import sysconfig
+from collections.abc import Sequence
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -13,8 +15,14 @@ import torch
 from triton_deform import accuracy, reference, workloads
 from triton_deform.problem import PLAIN, TRAINING, Needs, Problem, Tensors
 
-ON_GPU = ("detr-encoder", "tsa-maptr", "sca-tiny")
-ON_CPU = ("levels=6x8+3x4,M=2", "T=2,levels=8x6,M=2", "N=3,Z=2,Q=36,levels=5x8,M=2")
+ON_GPU = ("detr-encoder", "tsa-maptr", "sca-tiny", "N=6,shared=1,Q=900,levels=32x88+16x44,P=13", "internimage-stage3")
+ON_CPU = (
+    "levels=6x8+3x4,M=2",
+    "T=2,levels=8x6,M=2",
+    "N=3,Z=2,Q=36,levels=5x8,M=2",
+    "N=3,shared=1,Q=8,levels=5x8,M=2,P=2",
+    "window=3,levels=4x5,M=2,D=8",
+)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -31,19 +39,23 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         print("Backend: Triton's interpreter, at a small size, because there is no GPU. Your calls will use PyTorch.")
 
-    layers = [workloads.parse(name) for name in (ON_GPU if gpu else ON_CPU)]
     passed = True
-    for layer in [layers[0].plain(), *layers]:
-        for dtype in (torch.float32, torch.bfloat16):
-            problem = layer.problem(dtype, "cuda" if gpu else "cpu")
-            try:
-                passed &= _check(layer.name, problem, backend, timed=gpu and backend == "triton")
-            except Exception:
-                for remedy in missing_tools() if gpu else ():
-                    print(remedy, flush=True)
-                raise
+    for name, problem in problems(ON_GPU if gpu else ON_CPU, "cuda" if gpu else "cpu"):
+        try:
+            passed &= _check(name, problem, backend, timed=gpu and backend == "triton")
+        except Exception:
+            for remedy in missing_tools() if gpu else ():
+                print(remedy, flush=True)
+            raise
     print("All results are right." if passed else "FAILED: some results are wrong. Please report this output.")
     return 0 if passed else 1
+
+
+def problems(names: Sequence[str], device: str) -> list[tuple[str, Problem]]:
+    """The first workload on the plain operator, and then each on its own, in fp32 and in bf16."""
+    layers = [workloads.parse(name) for name in names]
+    pairs = product([layers[0].plain(), *layers], (torch.float32, torch.bfloat16))
+    return [(layer.name, layer.problem(dtype, device)) for layer, dtype in pairs]
 
 
 def _check(name: str, problem: Problem, backend: str, timed: bool) -> bool:
@@ -52,7 +64,7 @@ def _check(name: str, problem: Problem, backend: str, timed: bool) -> bool:
     errors = accuracy.errors(problem, tensors, grad_out, accuracy.evaluate(call, tensors, grad_out))
     wrong = [f"{part} {error.found:.1e} > {error.limit:.1e}" for part, error in errors.items() if not error.ok]
     output = errors.pop("output").found
-    line = f"{problem.operator:20} {name:27} {str(problem.dtypes[0])[6:]:8} error {output:.0e}"
+    line = f"{problem.operator:22} {name:41} {str(problem.dtypes[0])[6:]:8} error {output:.0e}"
     line += f", gradients {max(error.found for error in errors.values()):.0e}"
     if timed:
         line += ", {:.1f}× grid_sample forward, {:.1f}× with backward".format(*speed_ups(problem, tensors, call))

@@ -12,7 +12,7 @@ import torch
 from triton_deform import workloads
 from triton_deform.comparison import files, runs
 from triton_deform.comparison.cases import DTYPES, INTERFACES, PASSES, PATTERNS, WITH_BACKWARD, Case
-from triton_deform.comparison.implementations import COMPILED, DETERMINISTIC
+from triton_deform.comparison.implementations import COMPILED, DETERMINISTIC, FORCED
 from triton_deform.comparison.peers import PEERS
 
 
@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser, defaults: Defaults | None = N
     when = "on with a GPU" if defaults.compile_on_gpu else "off"
     add("--compile", action=switch, help=f"also time under torch.compile. Default: {when}")
     add("--deterministic", action=switch, default=defaults.deterministic, help="also time our deterministic mode")
+    add("--algorithms", action="store_true", help="on a GPU, also time each of our backward algorithms, untuned")
     add("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
     add("--seconds", type=float, default=0.2, help="the length of each timing. Default: %(default)s")
     limit = "none" if defaults.time_limit is None else f"{defaults.time_limit:g}, or none if a workload is named"
@@ -118,4 +119,5 @@ def _settings(arguments: argparse.Namespace) -> runs.Settings:
     if time_limit is None and not arguments.workloads:
         time_limit = defaults.time_limit
     modes = [COMPILED] * compiled + [DETERMINISTIC] * arguments.deterministic
+    modes += [*FORCED] * (arguments.algorithms and arguments.device == "cuda")
     return runs.Settings(arguments.peers, modes, arguments.seconds, time_limit)

@@ -67,6 +67,8 @@ class Case:
             return f"only a CPU or a CUDA or ROCm GPU can be timed, and it runs on {self.device}"
         if problem.operator == SCA and problem.points[0] % problem.anchors:
             return "BEVFormer's formulation needs P to be a multiple of Z"
+        if module and not problem.traits.softmax:
+            return f"{problem.operator} has no module"
         if module and (len(set(problem.points)) > 1 or problem.discrete):
             return "the modules sample bilinearly, with one P for all levels"
         if module and problem.operator == TSA and problem.queries != problem.pixels:

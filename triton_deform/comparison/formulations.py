@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from triton_deform.comparison.peers import Kernel, Levels, Peer
+from triton_deform.geometry import in_image
 from triton_deform.nn import MSDeformAttn, SpatialCrossAttention, TemporalSelfAttention
 
 
@@ -50,6 +51,19 @@ class Formulation:
         offsets, logits = _for_cameras(offsets, seen), _for_cameras(logits, seen)
         return self._cameras(value.flatten(0, 1), references, offsets, logits, visible, seen)
 
+    def aggregation(self, value: Tensor, offsets: Tensor, logits: Tensor) -> Tensor:
+        """Cameras join the batch, and each location is copied for every head and level."""
+        seen = in_image(offsets)
+        weights = logits.where(seen[..., None, None], 0).permute(0, 3, 1, 5, 4, 2).flatten(0, 1)
+        locations = offsets.where(seen[..., None], -2).permute(0, 3, 1, 2, 4).flatten(0, 1)[:, :, None, None]
+        sampled = self._weigh(value.flatten(0, 1), locations.expand(*weights.shape, 2), weights)
+        return sampled.unflatten(0, value.shape[:2]).sum(1)
+
+    def convolution(self, taps: Tensor, scale: float, value: Tensor, offsets: Tensor, logits: Tensor) -> Tensor:
+        """`taps` (Q, 1, K, 2) are the pixels that offsets of zero would read."""
+        locations = (taps + 0.5 + scale * offsets.to(taps.dtype)) / self.levels.sizes[0]
+        return self._weigh(value, locations[:, :, :, None], logits[:, :, :, None])
+
     def detr_layer(self, layer: MSDeformAttn, query: Tensor, reference_points: Tensor, input_flatten: Tensor) -> Tensor:
         value = layer.project_value(input_flatten, None)
         return layer.output_proj(self.fused(value, reference_points, *layer.project_query(query)))
@@ -82,6 +96,10 @@ class Formulation:
         if not self.takes_logits:
             logits = logits.flatten(3).softmax(-1, dtype=value.dtype if self.narrow_weights else locations.dtype)
         return self.kernel(value, self.levels, locations, logits.reshape(locations.shape[:-1]))
+
+    def _weigh(self, value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+        weights = weights.to(value.dtype if self.narrow_weights else locations.dtype)
+        return self.kernel(value, self.levels, locations.contiguous(), weights.contiguous())
 
     def _cameras(
         self, value: Tensor, references: Tensor, offsets: Tensor, logits: Tensor, visible: Tensor, seen: list[Tensor]

@@ -12,11 +12,14 @@ import triton_deform
 from triton_deform.comparison.cases import Case, Data, Inputs
 from triton_deform.comparison.formulations import Formulation, seen_queries
 from triton_deform.comparison.peers import GRID_SAMPLE, PEERS, Kernel, Levels, Peer
-from triton_deform.problem import FUSED, PLAIN, SCA, TSA, Tensors
+from triton_deform.geometry import tap_positions
+from triton_deform.kernels.config import ALGORITHMS
+from triton_deform.problem import AGGREGATION, DCN, FUSED, PLAIN, SCA, TSA, Tensors
 from triton_deform.workloads import arguments
 
 OURS = "triton_deform"
 COMPILED, DETERMINISTIC = "+compile", "+deterministic"
+FORCED = {f"+{algorithm}": algorithm for algorithm in ALGORITHMS}  # ours, with the value gradient's algorithm chosen
 
 
 class Calls(NamedTuple):
@@ -55,6 +58,8 @@ class Implementation:
                 shapes = "input_spatial_shapes" if problem.operator == FUSED else "spatial_shapes"
                 args, options = (), {**inputs, shapes: problem.shapes}
             call = functools.partial(operator, *args, **options)
+            if problem.window is not None:
+                return Calls(*[lambda: call().flatten(1, 2)] * 2)
             return Calls(call, call)
 
         return bind
@@ -63,11 +68,13 @@ class Implementation:
 def implementations(case: Case, peers: Iterable[str], modes: Collection[str] = ()) -> list[Implementation]:
     """Ours and then the peers, each also in those of the `modes` that apply to it."""
     chosen = [Implementation(OURS)]
-    if DETERMINISTIC in modes and case.backward and case.interface != "module":
-        chosen.append(Implementation(OURS, DETERMINISTIC))
+    if case.backward and case.interface != "module":
+        chosen += [Implementation(OURS, mode) for mode in (DETERMINISTIC, *FORCED) if mode in modes]
     if COMPILED in modes and case.interface == "module":
         chosen.append(Implementation(OURS, COMPILED))
     for name in peers:
+        if PEERS[name].takes_logits and case.interface != "op" and not case.problem.traits.softmax:
+            continue  # Its kernel has a softmax that this operator lacks.
         chosen.append(Implementation(name))
         # A lone kernel has nothing to fuse.
         if COMPILED in modes and (case.interface != "op" or name == GRID_SAMPLE.name):
@@ -90,10 +97,21 @@ def adapt(case: Case, peer: Peer, inputs: Inputs) -> Inputs:
 
 def formulate(case: Case, module: nn.Module | None, peer: Peer, kernel: Kernel, mode: str = "") -> Binder:
     """A plain kernel inside the PyTorch steps that the case's interface needs."""
-    steps, operator = Formulation(peer, kernel, Levels(case.problem, case.problem.device)), case.problem.operator
+    problem, operator = case.problem, case.problem.operator
+    steps = Formulation(peer, kernel, Levels(problem, problem.device))
     methods: dict[str, Any]
     if module is None:
-        methods = {PLAIN: steps.plain, FUSED: steps.fused, TSA: steps.temporal, SCA: steps.spatial}
+        methods = {
+            PLAIN: steps.plain,
+            FUSED: steps.fused,
+            TSA: steps.temporal,
+            SCA: steps.spatial,
+            AGGREGATION: steps.aggregation,
+        }
+        if (window := problem.window) is not None:
+            like = torch.empty(0, dtype=problem.compute_dtype, device=problem.device)
+            taps = tap_positions(window, problem.queries, problem.grid[1], problem.offset_scale, like)[:, None]
+            methods[DCN] = functools.partial(steps.convolution, taps, problem.offset_scale)
     else:
         methods = {FUSED: steps.detr_layer, TSA: steps.temporal_layer, SCA: steps.spatial_layer}
     function = _dressed(case, methods[operator], mode)

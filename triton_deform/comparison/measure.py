@@ -9,9 +9,10 @@ import torch
 
 from triton_deform.comparison import errors, meters
 from triton_deform.comparison.cases import PASSES, Case, Data
-from triton_deform.comparison.implementations import DETERMINISTIC, Implementation, Results, adapt, prepare
+from triton_deform.comparison.implementations import DETERMINISTIC, FORCED, Implementation, Results, adapt, prepare
 from triton_deform.comparison.results import CPU, Row
-from triton_deform.problem import SCA
+from triton_deform.problem import SCA, Pass
+from triton_deform.tuning import candidates, override
 
 ROTATION_BYTES = 2**28  # Several times the largest L2 cache, so that no step finds its inputs there.
 MAX_SETS = {"cuda": 64, "cpu": 2}
@@ -37,7 +38,9 @@ def measure(case: Case, implementation: Implementation, seconds: float) -> Row:
         return blank_row(case, implementation, f"unsupported: {refusal}")
     with meters.one_stream(case.problem.device):
         data, expected = _checked_data(case)
-        with torch.set_grad_enabled(case.backward):
+        algorithm = FORCED.get(implementation.mode)
+        forced = candidates.heuristic_for(case.problem, Pass(True, case.needs), algorithm) if algorithm else None
+        with torch.set_grad_enabled(case.backward), override(backward=forced):
             if implementation.mode != DETERMINISTIC:
                 return _measure(case, implementation, data, expected, seconds)
             torch.use_deterministic_algorithms(True)

@@ -37,7 +37,9 @@ class Placement:
     def origins_and_steps(self, references: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each is (B, views, 1, Q, K, 2), or (K, 2) if all queries share it."""
         if (window := self.problem.window) is not None:
-            taps = tap_positions(window, self.problem.grid, self.problem.offset_scale, self.scale)
+            taps = tap_positions(
+                window, self.problem.queries, self.problem.grid[1], self.problem.offset_scale, self.scale
+            )
             origins = self.shift.addcmul(taps.add_(0.5), self.pixel_step)
             return origins[None, None, None], self.pixel_step * self.problem.offset_scale
         if references is None:

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from triton_deform.geometry import in_image
 from triton_deform.problem import Problem, Tensors
 from triton_deform.recording import Observed, Recorder
-from triton_deform.reference import locate
+from triton_deform.reference import view_samples
 
 
 class Points(NamedTuple):
@@ -34,25 +35,23 @@ class Call:
     given_references: Tensor | None  # The plain operator has none, so these are the layer's `reference_points`.
 
     def views(self, query: int, sample: int = 0) -> list[int]:
-        """The frames, or the cameras that see the query."""
+        """The frames, or the cameras that see the query or one of its points."""
         _check_index("query", query, self.problem.queries)
         _check_index("sample", sample, self.problem.batch)
         visible = self.tensors.visible
+        if self.problem.traits.locations == "shared":
+            visible = in_image(self.tensors.offsets).any(2).transpose(1, 2)
         return [view for view in range(self.problem.views) if visible is None or visible[sample, view, query]]
 
     def points(self, query: int, sample: int = 0, view: int = 0) -> Points:
         problem, tensors = self.problem, self.problem.canonical(self.tensors)
         if view not in (views := self.views(query, sample)):
             raise ValueError(f"view must be one that sees query {query}, which are {views}, got {view}")
-        locations, weights = (
-            tensor[sample, query, :, view % problem.frames].cpu().float()
-            for tensor in (tensors.offsets, tensors.logits)
-        )
+        own = Tensors._make([None if t is None else t[sample : sample + 1] for t in tensors.batched] + [None, None])
+        locations, weights = (tensor[0, query].cpu() for tensor in view_samples(problem, own, view, torch.float32))
         references = torch.empty(0, 2)
         if tensors.references is not None:
             references = tensors.references[sample, view, query].cpu().float()
-            locations = locate(problem, references[None, None], locations[None, None])[0, 0]
-            weights = weights.softmax(-1)
         elif self.given_references is not None:
             references = self.given_references[sample, query].cpu().float()
         levels = torch.repeat_interleave(torch.tensor(problem.points))

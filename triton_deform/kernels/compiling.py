@@ -10,25 +10,33 @@ from torch import Tensor
 from triton_deform.kernels.launch import Launch, deferred
 
 
-def compile_together(runs: Sequence[Callable[[], Any]], device: torch.device, threads: int) -> None:
-    """Compile what each of `runs` would launch, each kernel once. One that fails will fail again when it is run."""
-    jobs: dict[Any, tuple[Launch, tuple[Any, ...]]] = {}
+def distinct_kernels(runs: Sequence[Callable[[], Any]]) -> list[tuple[Launch, tuple[Any, ...]]]:
+    """One launch, with stand-ins for its arguments, for each kernel that `runs` would need. None of them is run."""
+    found: dict[Any, tuple[Launch, tuple[Any, ...]]] = {}
 
     def note(launch: Launch, arguments: tuple[Any, ...]) -> None:
         kernel = (launch.kernel, launch.constants, *launch.options.items(), _each(_kind, arguments))
-        if kernel not in jobs:
-            jobs[kernel] = launch, _each(_stand_in, arguments)
+        if kernel not in found:
+            found[kernel] = launch, _each(_stand_in, arguments)
+
+    with deferred(note):
+        for run in runs:
+            run()
+    return list(found.values())
+
+
+def compile_together(runs: Sequence[Callable[[], Any]], device: torch.device, threads: int) -> int:
+    """Compile the kernels of `runs`, and return their number. One that fails will fail again when it is run."""
 
     def compile_one(launch: Launch, arguments: tuple[Any, ...]) -> None:
         with torch.cuda.device(device.index if device.type == "cuda" else -1):
             launch.compile(*arguments)
 
-    with deferred(note):
-        for run in runs:
-            run()
+    jobs = distinct_kernels(runs)
     with ThreadPoolExecutor(threads) as pool:
-        for job in jobs.values():
+        for job in jobs:
             pool.submit(compile_one, *job)
+    return len(jobs)
 
 
 def _each(function: Callable[[Any], Any], item: Any) -> Any:

@@ -8,6 +8,7 @@ import wrapt
 from torch import Tensor
 
 from triton_deform.checks import describe
+from triton_deform.geometry import in_image
 from triton_deform.ops.library import unpack
 from triton_deform.problem import Needs
 
@@ -15,11 +16,14 @@ from triton_deform.problem import Needs
 def _forward(*arguments: Any, out_val: Any = None) -> int:
     """A multiplication and an addition for each channel of each pixel that a sample reads."""
     tensors, options = unpack(arguments)
-    problem, visible = describe(tensors, options), tensors.visible
-    rows = problem.batch * problem.views * problem.queries
-    if visible is not None and type(visible) is Tensor and not visible.is_meta:  # Without data, every camera counts.
-        rows = int(visible.sum())
-    return 2 * rows * problem.heads * problem.samples * (1 if problem.discrete else 4) * problem.channels
+    problem = describe(tensors, options)
+    samples = problem.batch * problem.views * problem.queries * problem.samples
+    has_data = type(tensors.offsets) in (Tensor, torch.nn.Parameter) and not tensors.offsets.is_meta
+    if has_data and tensors.visible is not None:  # Without data, every camera counts.
+        samples = int(tensors.visible.sum()) * problem.samples
+    elif has_data and problem.traits.locations == "shared":
+        samples = int(in_image(tensors.offsets).sum()) * len(problem.points)
+    return 2 * samples * problem.heads * (1 if problem.discrete else 4) * problem.channels
 
 
 def _backward(grad_out: Tensor, needs: list[bool], *arguments: Any, out_val: Any = None) -> int:

@@ -15,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from triton_deform.problem import SCA, Problem, Tensors
+from triton_deform.geometry import tap_positions
+from triton_deform.problem import Problem, Tensors
 
 # value (B, S, M, D), locations (B, Q, M, K·2) and weights (B, Q, M, K) to (B, Q, M·D)
 Sampler = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -42,10 +43,14 @@ def around(sample: Sampler, problem: Problem, tensors: Tensors, table: Tensor, s
 
     With `skip_unseen`, a camera samples only the queries that it sees, so sizes inside the graph depend on the data.
     """
+    if problem.traits.locations == "shared":
+        return _around_shared(sample, problem, tensors)
     dtype, samples = problem.compute_dtype, problem.samples
     offsets, weights = (getattr(tensor, "projected", tensor).to(dtype) for tensor in (tensors.offsets, tensors.logits))
     heads = (weights.shape[0], weights.shape[1], problem.heads)
-    if tensors.references is not None:
+    if problem.window is not None:
+        offsets = _locate_taps(problem, table, offsets.reshape(*heads, samples * 2))
+    if problem.traits.softmax:
         weights = weights.reshape(*heads[:2], problem.heads * problem.frames, samples).softmax(-1)
     frame_offsets = _split(offsets.reshape(*heads, problem.frames * samples * 2), [samples * 2] * problem.frames, 3)
     frame_weights = _split(weights.reshape(*heads, problem.frames * samples), [samples] * problem.frames, 3)
@@ -70,6 +75,25 @@ def around(sample: Sampler, problem: Problem, tensors: Tensors, table: Tensor, s
     elif problem.views > 1:
         total = total / problem.views
     return total.to(tensors.value.dtype).contiguous()
+
+
+def _around_shared(sample: Sampler, problem: Problem, tensors: Tensors) -> Tensor:
+    """Each camera samples every point. One that it does not see goes far outside its maps, with a weight of zero."""
+    dtype, levels, points = problem.compute_dtype, len(problem.points), problem.anchors
+    batch, queries = tensors.logits.shape[:2]
+    all_weights = tensors.logits.to(dtype).reshape(batch, queries, points, problem.views, levels * problem.heads)
+    cameras = zip(
+        tensors.value.to(dtype).unbind(1), tensors.offsets.to(dtype).unbind(3), all_weights.unbind(3), strict=True
+    )
+    results = []
+    for value, locations, weights in cameras:
+        x, y = locations.split(1, 3)
+        unseen = ~((x > 0) & (x < 1) & (y > 0) & (y < 1))
+        locations = locations.masked_fill(unseen, -2).reshape(batch, queries, 1, points * 2)
+        weights = weights.masked_fill(unseen, 0).reshape(batch, queries, points, levels, problem.heads)
+        weights = weights.transpose(2, 4).reshape(batch, queries, problem.heads, levels * points)
+        results.append(sample(value, locations.repeat(1, 1, problem.heads, levels), weights))
+    return reduce(torch.add, results).to(tensors.value.dtype).contiguous()
 
 
 def _split(tensor: Tensor, sizes: Sequence[int], axis: int) -> Sequence[Tensor]:
@@ -116,8 +140,8 @@ def _widths_and_heights(table: Tensor, like: Tensor) -> Sequence[Tensor]:
 
 def _locate(problem: Problem, table: Tensor, references: Tensor, offsets: Tensor) -> Tensor:
     """Locations from references (B or 1, Q, rows, 2 or 4) and offsets (B, Q, M, K·2)."""
-    points, anchored = problem.points, problem.operator == SCA
-    row_count = problem.anchors if anchored else len(points)
+    points, anchored = problem.points, problem.traits.anchored
+    row_count = problem.reference_count
     rows = _split(references.expand(-1, -1, row_count, -1), [1] * row_count, 2)
     if anchored:
         origins = torch.cat([rows[point % row_count] for count in points for point in range(count)], -1)
@@ -127,6 +151,17 @@ def _locate(problem: Problem, table: Tensor, references: Tensor, offsets: Tensor
         units = [row[..., 2:] * (problem.offset_scale / count) for row, count in zip(rows, points, strict=True)]
         return origins + offsets * _for_points(units, points)
     return origins + offsets / _for_points(_widths_and_heights(table, offsets), points)
+
+
+def _locate_taps(problem: Problem, table: Tensor, offsets: Tensor) -> Tensor:
+    """Locations from a window's offsets (B, Q, M, K·2)."""
+    assert problem.window is not None
+    sides: Any = table[0].unbind(0)
+    taps = tap_positions(
+        problem.window, offsets.shape[1], problem.window.output_sides(*sides)[1], problem.offset_scale, offsets
+    )
+    pixels = (taps + 0.5).flatten(1)[:, None] + offsets * problem.offset_scale
+    return pixels / _for_points(_widths_and_heights(table, offsets), problem.points)
 
 
 def _levels(value: Tensor, sides: Sides) -> Sequence[Tensor]:

@@ -107,9 +107,12 @@ def _fitted(wish: Config, problem: Problem, pass_: Pass, repeats: int = 1) -> Co
 
 
 def heuristic(problem: Problem, pass_: Pass, deterministic: bool = False) -> Config:
-    bucket = Bucket.of(problem)
-    algorithm = "binned" if deterministic and pass_.needs.value else _algorithms(problem, pass_, bucket)[0]
-    return _fitted(_wish(problem, pass_, bucket, algorithm), problem, pass_)
+    algorithm = "binned" if deterministic and pass_.needs.value else _algorithms(problem, pass_, Bucket.of(problem))[0]
+    return heuristic_for(problem, pass_, algorithm)
+
+
+def heuristic_for(problem: Problem, pass_: Pass, algorithm: str) -> Config:
+    return _fitted(_wish(problem, pass_, Bucket.of(problem), algorithm), problem, pass_)
 
 
 def candidates(problem: Problem, pass_: Pass, wide: bool = False, bucket: Bucket | None = None) -> list[Config]:

@@ -115,7 +115,7 @@ def _window_points(problem: Problem, pattern: Pattern, draw: Callable[..., Tenso
     if pattern == "local":
         return draw(*shape, 2).mul_(NOISE), draw(*shape).softmax(-1)
     pixels = draw(*shape, 2, uniform=True)
-    taps = tap_positions(problem.window, problem.grid, problem.offset_scale, pixels)[:, None]
+    taps = tap_positions(problem.window, problem.queries, problem.grid[1], problem.offset_scale, pixels)[:, None]
     offsets = (pixels * pixels.new_tensor(problem.shapes[0][::-1]) - 0.5 - taps) / problem.offset_scale
     return offsets, draw(*shape).softmax(-1)
 
