@@ -16,12 +16,6 @@ SHAPES, STARTS = TABLES.values()
 BATCH, STEP = 3, 2  # The extension refuses a batch that its step does not divide.
 
 
-@pytest.fixture(autouse=True)
-def _uninstalled():
-    yield
-    compat.uninstall()
-
-
 @pytest.fixture
 def inputs():
     sizes = [(BATCH, 18, 2, 5), (BATCH, 7, 2, 2, 3, 2), (BATCH, 7, 2, 2, 3)]
@@ -75,7 +69,7 @@ def test_bevformers_functions_cast_only_the_value_under_autocast(inputs):
     torch.testing.assert_close(narrow, wide.half())
 
 
-@pytest.mark.parametrize("name", compat.EXTENSIONS)
+@pytest.mark.parametrize("name", ["MultiScaleDeformableAttention", "groundingdino._C", "detrex._C", "mmcv._ext"])
 def test_installed_entry_points(name, inputs):
     expected, grad, grads = oracle(*inputs)
     arguments = inputs[0], SHAPES, STARTS, *inputs[1:]
@@ -140,23 +134,6 @@ def test_packages_without_their_extension(monkeypatch):
     assert not hasattr(sys.modules["mmcv"], "_ext")
 
 
-@pytest.fixture
-def package(tmp_path, monkeypatch):
-    """Writes a package that imports its extension while it is being imported, as detrex does."""
-
-    def write(name, extension, source=None):
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "__init__.py").write_text(f"from . import {extension} as extension")
-        if source is not None:
-            (tmp_path / name / f"{extension}.py").write_text(source)
-        monkeypatch.syspath_prepend(tmp_path)
-
-    yield write
-    for folder in tmp_path.iterdir():
-        for name in [name for name in sys.modules if name.partition(".")[0] == folder.name]:
-            del sys.modules[name]
-
-
 @pytest.mark.parametrize("source", [None, "raise ImportError('undefined symbol')"], ids=["missing", "broken"])
 def test_an_extension_that_its_package_imports(package, source):
     package("detrex", "_C", source)
@@ -166,10 +143,10 @@ def test_an_extension_that_its_package_imports(package, source):
 
 
 def test_an_extension_that_is_built_and_imported_later(package):
-    package("detrex", "_C", "dcnv3_forward, ms_deform_attn_forward = min, max")
+    package("detrex", "_C", "get_cuda_version, ms_deform_attn_forward = min, max")
     compat.install()
     extension = importlib.import_module("detrex").extension
-    assert (extension.dcnv3_forward, extension.ms_deform_attn_forward) == (min, compat.ms_deform_attn_forward)
+    assert (extension.get_cuda_version, extension.ms_deform_attn_forward) == (min, compat.ms_deform_attn_forward)
     compat.uninstall()
     assert extension.ms_deform_attn_forward is max
 

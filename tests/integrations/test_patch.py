@@ -14,7 +14,7 @@ from torch import nn
 import triton_deform
 from tests.integrations import forks, hosts
 from tests.integrations.hosts import results
-from triton_deform import patch, unpatch
+from triton_deform import compat, patch, unpatch
 from triton_deform.integrations.joining import joined
 from triton_deform.problem import FUSED, PLAIN
 
@@ -193,9 +193,26 @@ def test_the_report_groups_layers_and_names_depths_and_causes():
     assert str(report).splitlines() == [
         "switched encoder.* (3 layers): fused (fused_ms_deform_attn)",
         "switched decoder.* (2 layers): sampler only (ms_deform_attn), because core() uses `gate`",
-        "skipped bev.0: it is geometric kernel attention, which patch does not serve. It keeps its own code, and needs "
-        "no change",
+        "skipped bev.0: it is geometric kernel attention, which is switched through its extension and not by patch. "
+        "Its calls to `GeometricKernelAttention` run on triton_deform after triton_deform.compat.install() or enable()",
     ]
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("DeformableFeatureAggregation", "calls to `deformable_aggregation_ext` run"),
+        ("DCNv3", "calls to `DCNv3` run"),
+        ("DCNv4", "calls to `DCNv4` run"),
+        ("FlashDeformAttn", "calls to `DCNv4` run"),
+        ("DCNv2", "which patch does not serve"),
+        ("ModulatedDeformConv2dPack", "which patch does not serve"),
+    ],
+)
+def test_other_deformable_layers_are_told_their_stand_in(name, advice):
+    model = nn.Sequential(compat.DCNv4(), type(name, (nn.Module,), {})())
+    with pytest.warns(UserWarning, match=advice):
+        assert patch(model).switched == {"0": "dcn"}
 
 
 @pytest.mark.parametrize("hook_first", [False, True])

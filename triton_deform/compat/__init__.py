@@ -1,5 +1,8 @@
 """Stand-ins for compiled extensions, and the call signatures that their users have."""
 
+from triton_deform.compat.dcnv4 import DCNv4Function
+from triton_deform.compat.dcnv4_layer import DCNv4
+from triton_deform.compat.flash_deform_attn import FlashDeformAttnFunction
 from triton_deform.compat.functions import (
     MSDeformAttnFunction,
     MultiScaleDeformableAttnFunction,
@@ -16,6 +19,9 @@ from triton_deform.compat.ms_deform_attn import ms_deform_attn_backward, ms_defo
 
 __all__ = [
     "EXTENSIONS",
+    "DCNv4",
+    "DCNv4Function",
+    "FlashDeformAttnFunction",
     "MSDeformAttnFunction",
     "MultiScaleDeformableAttnFunction",
     "MultiScaleDeformableAttnFunction_fp16",

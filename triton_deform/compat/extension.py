@@ -1,6 +1,7 @@
-"""What each extension's file declares. To add one, write such a file and list it in `installing.EXTENSIONS`."""
+"""What each extension's file declares. To add one, write such a file and list it in `installing._FILES`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,12 @@ class Extension:
     replaces: Mapping[str, Any]
     # These are there only if the extension is not built.
     supplies: Mapping[str, Any] = field(default_factory=dict)
+    # The modules of a package, by their full names.
+    submodules: tuple["Extension", ...] = ()
+    # If loading the built one raises one of these, it counts as not built. It may be built for another torch.
+    load_errors: tuple[type[Exception], ...] = (ImportError,)
+    # This runs when a host imports it, and is given the stack that undoes the installation.
+    on_import: Callable[[ExitStack], None] | None = None
 
     def is_named(self, module: str) -> bool:
-        return module.endswith(self.name) if self.name.startswith(".") else module == self.name
+        return f".{module}".endswith(self.name) if self.name.startswith(".") else module == self.name

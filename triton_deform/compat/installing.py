@@ -10,12 +10,13 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
-from triton_deform.compat import mmcv, ms_deform_attn
+from triton_deform.compat import aggregation, dcnv3, dcnv4_package, geometric_kernel, mmcv, ms_deform_attn
+from triton_deform.compat.assigning import assign
 from triton_deform.compat.extension import Extension
 
-EXTENSIONS = {extension.name: extension for file in (ms_deform_attn, mmcv) for extension in file.EXTENSIONS}
+_FILES = ms_deform_attn, mmcv, aggregation, dcnv3, dcnv4_package, geometric_kernel
+EXTENSIONS = {extension.name: extension for file in _FILES for extension in file.EXTENSIONS}
 
-_ABSENT = object()
 _installed = ExitStack()
 
 
@@ -39,33 +40,24 @@ def uninstall() -> None:
 def install_until(undo: ExitStack, names: Sequence[str]) -> None:
     """Install extensions until `undo` closes."""
     for name in names:
-        importer = _Importer(EXTENSIONS[name], undo)
-        for module_name, module in list(sys.modules.items()):
-            if module is not None and importer.extension.is_named(module_name):
-                assign(undo, module, **importer.extension.replaces)
-        sys.meta_path.insert(0, importer)
-        undo.callback(sys.meta_path.remove, importer)
+        importer = _watch(undo, EXTENSIONS[name])
         package = name.rpartition(".")[0]
         if package and name not in sys.modules and not _has_submodules(package):
             sys.modules[name] = importlib.util.module_from_spec(ModuleSpec(name, importer))
             importer.exec_module(sys.modules[name])
 
 
-def assign(undo: ExitStack, owner: Any, /, **attributes: Any) -> None:
-    """Set attributes of a module or a class until `undo` closes."""
-    for name, attribute in attributes.items():
-        if (before := vars(owner).get(name, _ABSENT)) is not attribute:
-            undo.callback(_put_back, owner, name, attribute, before)
-            setattr(owner, name, attribute)
-
-
-def _put_back(owner: Any, name: str, ours: Any, before: Any) -> None:
-    if vars(owner).get(name) is not ours:  # Someone else has set it since.
-        return
-    if before is _ABSENT:
-        delattr(owner, name)
-    else:
-        setattr(owner, name, before)
+def _watch(undo: ExitStack, extension: Extension) -> "_Importer":
+    """Switch the extension and its submodules where they are imported already, and when they are."""
+    for module_name, module in list(sys.modules.items()):
+        if module is not None and extension.is_named(module_name):
+            assign(undo, module, **extension.replaces)
+    for submodule in extension.submodules:
+        _watch(undo, submodule)
+    importer = _Importer(extension, undo)
+    sys.meta_path.insert(0, importer)
+    undo.callback(sys.meta_path.remove, importer)
+    return importer
 
 
 class _Importer(MetaPathFinder, Loader):
@@ -79,21 +71,27 @@ class _Importer(MetaPathFinder, Loader):
             return None
         others = (finder for finder in sys.meta_path if not isinstance(finder, _Importer))
         built = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
-        return ModuleSpec(name, self, loader_state=built)
+        if built and built.origin is None:  # A mere folder of that name, such as a checkout, is not the extension.
+            built = None
+        return ModuleSpec(name, self, loader_state=built, is_package=bool(self.extension.submodules))
 
     def exec_module(self, module: ModuleType) -> None:
         name, built = module.__name__, module.__spec__ and module.__spec__.loader_state
+        if self.extension.on_import:
+            self.extension.on_import(self.undo)
         if built:
-            with suppress(ImportError):  # It may be built for another torch.
+            with suppress(*self.extension.load_errors):
                 loaded = sys.modules[name] = importlib.util.module_from_spec(built)
                 built.loader.exec_module(loaded)
                 assign(self.undo, loaded, **self.extension.replaces)
                 return
         sys.modules[name] = module
-        # Importing `mmcv.ops` asserts that every one of its operators exists.
-        missing = functools.partial(_missing_operator, name)
-        vars(module).update(self.extension.supplies, **self.extension.replaces, __getattr__=missing)
+        vars(module).update(self.extension.supplies, **self.extension.replaces)
         self.undo.callback(_forget, name)
+        for submodule in self.extension.submodules:
+            importlib.import_module(submodule.name)
+        if not self.extension.submodules:  # Importing `mmcv.ops` asserts that every one of its operators exists.
+            vars(module)["__getattr__"] = functools.partial(_missing_operator, self.extension.name.lstrip("."))
 
 
 def _has_submodules(package: str) -> bool:

@@ -10,13 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triton_deform.checks import expect
+from triton_deform.compat.buffers import fill
 from triton_deform.compat.extension import Extension
 from triton_deform.compat.ms_deform_attn import ms_deform_attn_backward, ms_deform_attn_forward
 from triton_deform.functional import LevelStarts, SpatialShapes
 
 
-@torch.no_grad()
 def mmcv_ms_deform_attn_backward(
     value: Tensor,
     value_spatial_shapes: SpatialShapes,
@@ -33,11 +32,7 @@ def mmcv_ms_deform_attn_backward(
     grads = ms_deform_attn_backward(
         value, value_spatial_shapes, value_level_start_index, sampling_locations, attention_weights, grad_output
     )
-    buffers = {"grad_value": grad_value, "grad_sampling_loc": grad_sampling_loc, "grad_attn_weight": grad_attn_weight}
-    for (name, buffer), grad in zip(buffers.items(), grads, strict=True):
-        expect(name, buffer, [("", size) for size in grad.shape], device=grad.device)
-    for buffer, grad in zip(buffers.values(), grads, strict=True):
-        buffer.copy_(grad)
+    fill(grads, grad_value=grad_value, grad_sampling_loc=grad_sampling_loc, grad_attn_weight=grad_attn_weight)
 
 
 def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Tensor:

@@ -6,10 +6,10 @@
 import torch
 from torch import Tensor
 
-from triton_deform.checks import describe, expect
+from triton_deform.compat import dcnv3
 from triton_deform.compat.extension import Extension
+from triton_deform.compat.passes import gradients
 from triton_deform.functional import LevelStarts, SpatialShapes, ms_deform_attn
-from triton_deform.ops.library import backward_op
 from triton_deform.problem import PLAIN, Options, Tensors
 
 _OPTIONS = Options(PLAIN, (), (), "bilinear", 0.5, (), "auto")
@@ -29,7 +29,6 @@ def ms_deform_attn_forward(
     )
 
 
-@torch.no_grad()
 def ms_deform_attn_backward(
     value: Tensor,
     value_spatial_shapes: SpatialShapes,
@@ -45,13 +44,12 @@ def ms_deform_attn_backward(
         for table in (value_spatial_shapes, value_level_start_index)
     )
     tensors = Tensors(value, None, sampling_locations, attention_weights, None, shapes, starts)
-    axes = list(zip(("B", "Q", "M·D"), describe(tensors, _OPTIONS).output_shape, strict=True))
-    expect("grad_output", grad_output, axes, (value.dtype,), value.device)
-    grad_value, _, *grad_points = backward_op(grad_output, [True, False, True, True], *tensors, *_OPTIONS)
-    return [grad_value, *grad_points]
+    return gradients(tensors, _OPTIONS, grad_output)
 
 
 _ENTRY_POINTS = {"ms_deform_attn_forward": ms_deform_attn_forward, "ms_deform_attn_backward": ms_deform_attn_backward}
 EXTENSIONS = [
-    Extension(name, _ENTRY_POINTS) for name in ("MultiScaleDeformableAttention", "groundingdino._C", "detrex._C")
+    Extension("MultiScaleDeformableAttention", _ENTRY_POINTS),
+    Extension("groundingdino._C", _ENTRY_POINTS),
+    Extension("detrex._C", {**_ENTRY_POINTS, **dcnv3.ENTRY_POINTS}),
 ]

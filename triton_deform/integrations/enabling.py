@@ -17,10 +17,12 @@ import torch
 from torch import nn
 
 from triton_deform.checks import check_backend
-from triton_deform.compat.installing import EXTENSIONS, assign, install_until
+from triton_deform.compat import passes
+from triton_deform.compat.assigning import assign
+from triton_deform.compat.installing import EXTENSIONS, install_until
 from triton_deform.functional import Backend
 from triton_deform.integrations.classes import Switched
-from triton_deform.integrations.finding import is_attention, may_sample
+from triton_deform.integrations.finding import is_attention, may_sample, other_operator
 from triton_deform.integrations.reading import is_host_code, original, originals
 from triton_deform.integrations.report import depth, why_skipped
 from triton_deform.integrations.switching import Route, route_of
@@ -56,6 +58,7 @@ def enable(*, backend: Backend = "auto") -> None:
     disable()
     _session = session = _Session(backend)
     install_until(session.undo, tuple(EXTENSIONS))
+    assign(session.undo, passes, backend=backend)
     for host in set(_subclasses(nn.Module)):
         _watch(session, host)
 
@@ -135,6 +138,8 @@ def _log_once(session: _Session, layer: nn.Module, route: Route) -> None:
     name = f"{route.host.__module__}.{route.host.__name__}"
     if operator is not None:
         line = f"triton_deform switched {name}: {depth(operator, remark)}"
+    elif other_operator(route.host):  # A stand-in serves it, if anything does.
+        return
     elif is_attention(route.host) and not any(is_attention(type(child)) for child in layer.children()):
         line = f"triton_deform skipped {name}: {why_skipped(route.doubts)}"
     else:

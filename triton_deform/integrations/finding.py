@@ -10,18 +10,21 @@ from triton_deform.integrations.sampler_trials import ENTRY_POINTS, may_be_sampl
 
 _ATTENTION = re.compile(r"Deform(able)?Att(n|ention)\w{0,2}$")
 _SUMS = frozenset({"sum", "einsum", "matmul", "bmm", *ENTRY_POINTS})
-# Operators that sample in another way, by the names of their layers.
+# What other deformable layers compute, by their names, and the extension whose stand-in serves each.
 _OTHERS = {
-    re.compile(r"Geometr(y|ic)KernelAttention$"): "geometric kernel attention",
-    re.compile(r"DeformableFeatureAggregation$"): "deformable aggregation",
-    re.compile(r"^DCNv\d|Deform(able)?Conv(\dd)?(Pack)?$"): "deformable convolution",
+    re.compile(r"Geometr(y|ic)KernelAttention$"): ("geometric kernel attention", "GeometricKernelAttention"),
+    re.compile(r"DeformableFeatureAggregation$"): ("deformable aggregation", "deformable_aggregation_ext"),
+    re.compile(r"^DCNv3"): ("deformable convolution", "DCNv3"),
+    re.compile(r"^DCNv4"): ("deformable convolution", "DCNv4"),
+    re.compile(r"^FlashDeformAttn$"): ("FlashDeformAttn", "DCNv4"),
+    re.compile(r"^DCNv\d|Deform(able)?Conv(\dd)?(Pack)?$"): ("deformable convolution", None),
 }
 
 
-def other_operator(host: type) -> str | None:
-    """The name of what the layer computes, if it is deformable but not this attention."""
+def other_operator(host: type) -> tuple[str, str | None] | None:
+    """What the layer computes and its extension, if it is deformable but not this attention."""
     names = [base.__name__ for base in host.__mro__]
-    return next((label for pattern, label in _OTHERS.items() if any(map(pattern.search, names))), None)
+    return next((other for pattern, other in _OTHERS.items() if any(map(pattern.search, names))), None)
 
 
 def is_attention(host: type) -> bool:

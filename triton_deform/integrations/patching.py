@@ -9,15 +9,16 @@ import torch
 from torch import nn
 
 from triton_deform.checks import check_backend
+from triton_deform.compat import DCNv4
 from triton_deform.functional import Backend
 from triton_deform.integrations.classes import Switched, host_of
 from triton_deform.integrations.finding import is_attention, may_sample, other_operator
-from triton_deform.integrations.report import PatchReport, grouped, why_skipped
+from triton_deform.integrations.report import PatchReport, grouped, why_other, why_skipped
 from triton_deform.integrations.switching import KINDS, UNKNOWN, Route, route_of
 from triton_deform.nn import MSDeformAttn, SpatialCrossAttention, TemporalSelfAttention
-from triton_deform.problem import FUSED, PLAIN, SCA, TSA
+from triton_deform.problem import DCN, FUSED, PLAIN, SCA, TSA
 
-_OWN: dict[type, str] = {MSDeformAttn: FUSED, TemporalSelfAttention: TSA, SpatialCrossAttention: SCA}
+_OWN: dict[type, str] = {MSDeformAttn: FUSED, TemporalSelfAttention: TSA, SpatialCrossAttention: SCA, DCNv4: DCN}
 
 
 def patch(model: nn.Module, *, backend: Backend = "auto") -> PatchReport:
@@ -97,8 +98,8 @@ class _Survey:
         """The layer's route, if it may have one, and what to say if it is not switched."""
         host = host_of(layer)
         is_named = is_attention(host) or "sampling_offsets" in layer._modules
-        if label := other_operator(host):
-            return None, f"it is {label}, which patch does not serve. It keeps its own code, and needs no change"
+        if other := other_operator(host):
+            return None, why_other(*other)
         if not (is_named or self._may_sample(host)):
             return None, ""
         if isinstance(layer, torch.jit.ScriptModule):

@@ -36,6 +36,15 @@ def grouped(verb: str, layers: dict[str, str]) -> Iterator[str]:
         yield f"{verb} {label}: {detail}"
 
 
+def why_other(operator: str, extension: str | None) -> str:
+    if extension is None:
+        return f"it is {operator}, which patch does not serve. It keeps its own code, and needs no change"
+    return (
+        f"it is {operator}, which is switched through its extension and not by patch. Its calls to `{extension}` run "
+        "on triton_deform after triton_deform.compat.install() or enable()"
+    )
+
+
 def why_skipped(doubts: tuple[str, ...]) -> str:
     if doubts:
         return f"{'; '.join(doubts)}. If you can do without that difference, call triton_deform.ms_deform_attn there"

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from triton_deform import compat
-from triton_deform.compat.installing import assign
+from triton_deform.compat.assigning import assign
 from triton_deform.integrations.branches import Moves, check_branches, recording
 from triton_deform.integrations.kinds import Call, Trial, Unsupported, by_level, noise
 from triton_deform.integrations.probing import Differs, compare, failure, most_telling, results

@@ -1,0 +1,26 @@
+"""Hosts wrap an extension in their own autograd Function, so a stand-in runs each pass by itself."""
+
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from triton_deform.checks import describe, expect
+from triton_deform.functional import Backend
+from triton_deform.ops.library import backward_op
+from triton_deform.problem import TRAINING, Needs, Options, Tensors
+
+backend: Backend = "auto"  # `enable` sets it for the stand-ins whose layers it has no other way to reach.
+
+
+@torch.no_grad()
+def gradients(tensors: Tensors, options: Options, grad_output: Tensor, needs: Needs = TRAINING) -> list[Tensor]:
+    """The gradients that `needs` asks for, without repeating the forward pass."""
+    axes = list(zip(("B", "Q", "M·D"), describe(tensors, options).output_shape, strict=True))
+    expect("grad_output", grad_output, axes, (tensors.value.dtype,), tensors.value.device)
+    return list(compress(backward_op(grad_output, list(needs), *tensors, *options), needs))
+
+
+def is_recorded(tensor: Tensor) -> bool:
+    """Whether work on this tensor goes into a compiler's graph or a CUDA graph, instead of running now."""
+    return torch.compiler.is_compiling() or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
