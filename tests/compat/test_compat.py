@@ -167,7 +167,7 @@ import sys, torch
 before, hooks = set(sys.modules), dict(vars(torch.nn.Module))
 import triton_deform
 assert hooks == vars(torch.nn.Module)
-assert not any("triton_deform" in repr(finder) for finder in sys.meta_path)
+assert not any(finder.__module__.startswith("triton_deform") for finder in sys.meta_path)
 print(*set(sys.modules) - before)
 """
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
