@@ -40,7 +40,8 @@ def view_samples(problem: Problem, tensors: Tensors, view: int, dtype: torch.dty
     if problem.window is not None:
         assert problem.shapes is not None
         taps = tap_positions(problem.window, problem.queries, problem.grid[1], problem.offset_scale, locations)[:, None]
-        locations = (taps + problem.offset_scale * locations + 0.5) / locations.new_tensor(problem.shapes[0][::-1])
+        pixels = taps + problem.offset_scale * locations
+        locations = torch.where(pixels > -1, (pixels + 0.5) / pixels.new_tensor(problem.shapes[0][::-1]), -2)
     if traits.skips_views:
         seen = in_image(locations) if tensors.visible is None else tensors.visible[:, view, :, None, None]
         locations, weights = torch.where(seen[..., None], locations, -2), torch.where(seen, weights, 0)

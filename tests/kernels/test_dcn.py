@@ -74,3 +74,13 @@ def test_a_wild_offset_is_outside_the_map(backend):
         tensors.offsets[:, query, :, :, query % 2] = wild
     results = assert_right(problem, tensors, backend)
     assert not any(results[part][:, :4].any() for part in results if part != "grad_value")
+
+
+def test_a_fresh_layer_gets_the_right_hand_slopes_and_none_in_the_padding(backend):
+    """All its offsets are zero, so every tap is on a pixel's centre. DCNv3's and DCNv4's kernels do the same."""
+    x = torch.arange(1.0, 8, device=DEVICE).square().view(1, 1, 7, 1, 1)
+    offsets = torch.zeros(1, 1, 7, 1, 3, 2, device=DEVICE, requires_grad=True)
+    out = triton_deform.dcn(x, offsets, torch.ones_like(offsets[..., 0]), (1, 3), padding=(0, 1), backend=backend)
+    out.sum().backward()
+    slopes = [0, 3, 5, 7, 9, 11, 13, -49, 0]  # at the pixels -1 to 7
+    assert offsets.grad[0, 0, :, 0, :, 0].tolist() == [slopes[column : column + 3] for column in range(7)]

@@ -16,7 +16,8 @@ NARROW = 8  # channels. Up to here, finding a row costs more than reading it.
 def choose(problem: Problem, backward: bool) -> type[Sampler]:
     planes, samples = problem.batch * problem.views * problem.heads, problem.queries * problem.samples
     sparse = problem.pixels >= SPARSE * samples
-    if problem.device.type == "cpu" and not problem.discrete:
+    # A fresh convolution samples whole pixels, where `grid_sample`'s rounding would choose the side of the gradient.
+    if problem.device.type == "cpu" and not problem.discrete and not (backward and problem.window is not None):
         # `grid_sample` reads one sample's maps in place. Several are copied, and so is its gradient.
         in_place = not backward and planes == problem.heads and problem.dtypes[0] == problem.compute_dtype
         cheap_value = in_place or planes * problem.pixels * problem.channels <= SMALL_VALUE

@@ -56,6 +56,8 @@ class Passes:
 
         for maps, box in self._chunks(operands, load=needs.points):
             positions, weights = self._points(operands, box)
+            if problem.window is not None:  # DCN's own kernels give no gradient to a tap at exactly -1.
+                positions.masked_fill_(positions == self.placement.shift - 0.5 * self.placement.pixel_step, -torch.inf)
             grad = piece(grad_out, box)
             if grad.dtype != self.dtype:
                 grad = grad.to(self.dtype)

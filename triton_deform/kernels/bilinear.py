@@ -34,7 +34,8 @@ def clamp_coordinate(x: tl.tensor, side: tl.tensor, spec: tl.constexpr) -> tl.te
     if spec.discrete:
         return tl.floor(tl.minimum(tl.where(x > 0, x, 0), (side - 1).to(spec.real)))
     else:
-        return tl.minimum(tl.where(x > -2, x, -2), side.to(spec.real))
+        # A fresh convolution has taps at exactly -1. DCN's own kernels give those no gradient.
+        return tl.minimum(tl.where(x > (-1 if spec.windowed else -2), x, -2), side.to(spec.real))
 
 
 @triton.jit
