@@ -90,7 +90,7 @@ def test_tables_that_are_not_read_are_still_compared(table, inputs, monkeypatch)
     tables = [each.cpu() for each in TABLES]
     torch.testing.assert_close(deformable_aggregation_forward(inputs[0], *tables, *inputs[1:]), oracle(*inputs))
     tables[table] = torch.stack([tables[table][0], tables[table][1].flip(-1)])
-    with pytest.raises(ValueError, match=r"got \[-1, -1\]"):  # On a GPU, the kernel answers such starts with NaN.
+    with pytest.raises(ValueError, match=r"got \[1, 13\]"):  # On a GPU, the kernel answers such starts with NaN.
         deformable_aggregation_forward(inputs[0], *tables, *inputs[1:])
 
 

@@ -14,7 +14,7 @@ from triton_deform.checks import INTEGERS, check_levels, expect, pairs, shape_of
 from triton_deform.compat import passes
 from triton_deform.compat.buffers import fill
 from triton_deform.compat.extension import Extension
-from triton_deform.functional import deformable_aggregation
+from triton_deform.ops import attend
 from triton_deform.problem import AGGREGATION, Options, Tensors
 
 _checked_kinds: set[tuple[torch.device, int, int]] = set()  # (device, N, L) of tables that have been read from a GPU
@@ -24,8 +24,11 @@ def deformable_aggregation_forward(
     mc_ms_feat: Tensor, spatial_shape: Tensor, scale_start_index: Tensor, sampling_location: Tensor, weights: Tensor
 ) -> Tensor:
     """Returns (B, Q, C)."""
-    *inputs, starts = _operator_inputs(mc_ms_feat, spatial_shape, scale_start_index, sampling_location, weights)
-    return deformable_aggregation(*inputs, level_start_index=starts, backend=passes.backend)
+    tensors, is_checked = _operator_inputs(mc_ms_feat, spatial_shape, scale_start_index, sampling_location, weights)
+    if not is_checked:  # Starts that do not begin at zero make the kernel touch no pixel, and return NaN.
+        starts = scale_start_index[0] + _cameras_differ(spatial_shape, scale_start_index, tensors.value.shape[2])
+        tensors = tensors._replace(starts=starts)
+    return attend(tensors, _options())
 
 
 def deformable_aggregation_backward(
@@ -39,22 +42,24 @@ def deformable_aggregation_backward(
     grad_sampling_location: Tensor,
     grad_weights: Tensor,
 ) -> None:
-    """Fills the three zeroed buffers."""
-    value, shapes, locations, by_point, starts = _operator_inputs(
-        mc_ms_feat, spatial_shape, scale_start_index, sampling_location, weights
-    )
-    options = Options(AGGREGATION, (), (), "bilinear", 0.5, (), passes.backend)
-    grads = passes.gradients(Tensors(value, None, locations, by_point, None, shapes, starts), options, grad_output)
+    """Fills the three zeroed buffers. The forward pass has compared the cameras already."""
+    tensors, _ = _operator_inputs(mc_ms_feat, spatial_shape, scale_start_index, sampling_location, weights)
+    grads = passes.gradients(tensors, _options(), grad_output)
     grads = [grad.view_as(like) for grad, like in zip(grads, (mc_ms_feat, sampling_location, weights), strict=True)]
     fill(
         grads, grad_mc_ms_feat=grad_mc_ms_feat, grad_sampling_location=grad_sampling_location, grad_weights=grad_weights
     )
 
 
+def _options() -> Options:
+    return Options(AGGREGATION, (), (), "bilinear", 0.5, (), passes.backend)
+
+
 def _operator_inputs(
     features: Tensor, shapes: Tensor, starts: Tensor, locations: Tensor, weights: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Views of either layout as the operator's value, shapes, locations, weights and starts."""
+) -> tuple[Tensors, bool]:
+    """Views of either layout for the operator, and whether all cameras are known to share its level tables."""
+    is_checked = True
     if isinstance(features, Tensor) and features.dim() == 4:
         locations = expect("sampling_location", locations, [("B",), ("Q",), ("N",), ("", 2)]).unsqueeze(2)
         weights = expect("weights", weights, [("B",), ("Q",), ("N",), ("L",), ("M",)]).unsqueeze(2)
@@ -62,35 +67,24 @@ def _operator_inputs(
         pixels = shape_of(expect("mc_ms_feat", features, [("B",), ("N·S",), ("C",)]))[1]
         expect("weights", weights, [("B",), ("Q",), ("P",), ("N",), ("L",), ("M",)])
         cameras = shape_of(expect("spatial_shape", shapes, [("N",), ("L",), ("", 2)], INTEGERS))[0]
-        shapes, starts = _tables_of_one_camera(shapes, starts, pixels)
-        features = features.unflatten(1, (cameras, pixels // cameras))
+        is_checked = _check_cameras(shapes, starts, pixels)
+        features, shapes, starts = features.unflatten(1, (cameras, pixels // cameras)), shapes[0], starts[0]
     channels, groups = shape_of(features)[-1], shape_of(weights)[-1]
     if groups == 0 or channels % groups:
         raise ValueError(f"the groups of weights must divide the {channels} channels of mc_ms_feat, got {groups}")
-    return features.unflatten(3, (groups, channels // groups)), shapes, locations, weights, starts
+    value = features.unflatten(3, (groups, channels // groups))
+    return Tensors(value, None, locations, weights, None, shapes, starts), is_checked
 
 
-def _tables_of_one_camera(shapes: Tensor, starts: Tensor, pixels: int) -> tuple[Tensor, Tensor]:
-    """The operator takes one table for all cameras, so theirs must agree.
-
-    Tables on a GPU are read at the first call of a kind. Later calls compare them there, without waiting, and spoil
-    the starts if they disagree. The kernel then touches no pixel, and returns NaN.
-    """
+def _check_cameras(shapes: Tensor, starts: Tensor, pixels: int) -> bool:
+    """Refuse cameras whose tables differ. Returns False if it would have to wait for a GPU a second time to know."""
     cameras, levels, _ = shape_of(shapes)
     expect("scale_start_index", starts, [("N", cameras), ("L", levels)], INTEGERS, shapes.device)
     if cameras == 0 or levels == 0:
         raise ValueError(f"spatial_shape must hold at least one camera and one level, got shape {shape_of(shapes)}")
     kind = (shapes.device, cameras, levels)
-    if pixels % cameras or (not passes.is_recorded(shapes) and (shapes.is_cpu or kind not in _checked_kinds)):
-        _check_cameras(shapes, starts, pixels)
-        _checked_kinds.add(kind)
-        return shapes[0], starts[0]
-    first_pixels = torch.arange(0, pixels, pixels // cameras, device=starts.device)
-    tables = torch.cat([shapes.flatten(1), starts - first_pixels[:, None]], 1)
-    return shapes[0], starts[0].where((tables == tables[0]).all(), -1)
-
-
-def _check_cameras(shapes: Tensor, starts: Tensor, pixels: int) -> None:
+    if pixels % cameras == 0 and (passes.is_recorded(shapes) or (not shapes.is_cpu and kind in _checked_kinds)):
+        return False
     first, *others = map(pairs, shapes.flatten(1).tolist())
     for camera, own in enumerate(others, 1):
         if own != first:
@@ -99,6 +93,15 @@ def _check_cameras(shapes: Tensor, starts: Tensor, pixels: int) -> None:
                 f"and camera {camera} {list(own)}. Make one call for each set of equal cameras, and add the results"
             )
     check_levels(first * len(shapes), starts.flatten().tolist(), pixels)
+    _checked_kinds.add(kind)
+    return True
+
+
+def _cameras_differ(shapes: Tensor, starts: Tensor, pixels: int) -> Tensor:
+    """Whether any camera's tables are not the first's, `pixels` further on for each. The answer stays on the device."""
+    cameras = torch.arange(shapes.shape[0], dtype=starts.dtype, device=starts.device)
+    tables = torch.cat([shapes.flatten(1), starts.sub(cameras[:, None], alpha=pixels)], 1)
+    return (tables != tables[0]).any()
 
 
 EXTENSIONS = [

@@ -18,8 +18,8 @@ def dcnv3_forward(input: Tensor, offset: Tensor, mask: Tensor, *arguments: Any) 
 
 def dcnv3_backward(input: Tensor, offset: Tensor, mask: Tensor, *arguments: Any) -> list[Tensor]:
     """The gradients of the input, the offset and the mask."""
-    convolution, rest = read_settings(arguments, "grad_output", "im2col_step", remove_center=0)
-    grads = convolution.backward(input, *_by_tap(convolution, offset, mask), rest["grad_output"])
+    convolution, named = read_settings(arguments, "grad_output", "im2col_step", remove_center=0)
+    grads = convolution.backward(input, *_by_tap(convolution, offset, mask), named["grad_output"])
     return [grad.flatten(3) for grad in grads]
 
 

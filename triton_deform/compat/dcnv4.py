@@ -14,17 +14,17 @@ _LAST_ARGUMENTS = ("remove_center", "d_stride", "block_thread", "softmax")
 
 def dcnv4_forward(input: Tensor, offset_mask: Tensor, *arguments: Any) -> Tensor:
     """input (B, H, W, M·D) and offset_mask (B, Ho, Wo, M·K·3 or more)."""
-    convolution, rest = read_settings(arguments, "im2col_step", *_LAST_ARGUMENTS)
-    return convolution.forward(input, *_by_tap(convolution, offset_mask, rest["softmax"]))
+    convolution, named = read_settings(arguments, "im2col_step", *_LAST_ARGUMENTS)
+    return convolution.forward(input, *_by_tap(convolution, offset_mask, named["softmax"]))
 
 
 @torch.no_grad()
 def dcnv4_backward(input: Tensor, offset_mask: Tensor, *arguments: Any) -> list[Tensor]:
     """The gradients of the input and of offset_mask."""
-    convolution, rest = read_settings(arguments, "im2col_step", "grad_output", *_LAST_ARGUMENTS)
-    offsets, weights = _by_tap(convolution, offset_mask, rest["softmax"])
-    grad_input, grad_offsets, grad_weights = convolution.backward(input, offsets, weights, rest["grad_output"])
-    if rest["softmax"]:
+    convolution, named = read_settings(arguments, "im2col_step", "grad_output", *_LAST_ARGUMENTS)
+    offsets, weights = _by_tap(convolution, offset_mask, named["softmax"])
+    grad_input, grad_offsets, grad_weights = convolution.backward(input, offsets, weights, named["grad_output"])
+    if named["softmax"]:
         grad_weights = weights * (grad_weights - (weights * grad_weights).sum(-1, keepdim=True))
     return [grad_input, pack(grad_offsets, grad_weights, offset_mask.shape[3])]
 

@@ -22,7 +22,8 @@ def pack(pairs: Tensor, weights: Tensor, width: int) -> Tensor:
     packed = pairs.new_empty((*outer, width))
     for view, part in zip(_views(packed, heads, points), (pairs, weights), strict=True):
         view.copy_(part)
-    packed[..., heads * points * 3 :].zero_()
+    if width > heads * points * 3:
+        packed[..., heads * points * 3 :].zero_()
     return packed
 
 

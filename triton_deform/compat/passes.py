@@ -7,6 +7,7 @@ from torch import Tensor
 
 from triton_deform.checks import describe, expect
 from triton_deform.functional import Backend
+from triton_deform.ops.autograd import _backward
 from triton_deform.ops.library import backward_op
 from triton_deform.problem import TRAINING, Needs, Options, Tensors
 
@@ -16,9 +17,16 @@ backend: Backend = "auto"  # `enable` sets it for the stand-ins whose layers it 
 @torch.no_grad()
 def gradients(tensors: Tensors, options: Options, grad_output: Tensor, needs: Needs = TRAINING) -> list[Tensor]:
     """The gradients that `needs` asks for, without repeating the forward pass."""
-    axes = list(zip(("B", "Q", "M·D"), describe(tensors, options).output_shape, strict=True))
-    expect("grad_output", grad_output, axes, (tensors.value.dtype,), tensors.value.device)
-    return list(compress(backward_op(grad_output, list(needs), *tensors, *options), needs))
+    value, _, offsets, logits = tensors.differentiable
+    try:
+        axes = [("B", offsets.shape[0]), ("Q", logits.shape[1]), ("M·D", value.shape[-2] * value.shape[-1])]
+        expect("grad_output", grad_output, axes, (value.dtype,), value.device)
+    except (AttributeError, IndexError, TypeError, ValueError):
+        describe(tensors, options)  # It names another argument, if one is at fault.
+        raise
+    if torch.compiler.is_compiling():
+        return list(compress(backward_op(grad_output, list(needs), *tensors, *options), needs))
+    return [grad for grad in _backward(tensors, options, grad_output, needs) if grad is not None]
 
 
 def is_recorded(tensor: Tensor) -> bool:
