@@ -1,7 +1,6 @@
 """Small models that read their level shapes from their feature maps, and the routes that export them."""
 
 import io
-import os
 
 import pytest
 import torch
@@ -11,8 +10,6 @@ from torch.export import Dim
 import triton_deform
 from triton_deform.export import decompose
 from triton_deform.nn import MSDeformAttn, SpatialCrossAttention, TemporalSelfAttention
-
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 WIDTH, HEADS, CAMERAS = 8, 2, 3
 NAMES = ["fine", "coarse", "query"]

@@ -1,6 +1,6 @@
 """Multi-scale deformable attention and BEVFormer's attention as fused, autotuned Triton kernels."""
 
-from triton_deform import compat, nn, tuning
+from triton_deform import compat, export, nn, tuning
 from triton_deform.functional import (
     dcn,
     deformable_aggregation,
@@ -18,6 +18,7 @@ __all__ = [
     "deformable_aggregation",
     "disable",
     "enable",
+    "export",
     "fused_ms_deform_attn",
     "ms_deform_attn",
     "nn",

@@ -16,6 +16,11 @@ from triton_deform.problem import SCA, TSA
 FRAMES = 2  # The original asserts it.
 
 
+def _always_one(batch: int) -> bool:
+    """A graph that is recorded on one sample may later run on more."""
+    return not (torch.jit.is_tracing() or torch.compiler.is_exporting()) and batch == 1
+
+
 def _temporal(
     layer: Layer,
     query: Tensor,
@@ -38,7 +43,8 @@ def _temporal(
     # Sample b is conditioned on row b of the interleaved queue, which is its own history only for b = 0.
     if value is None:
         bev = swapped(layer, query)
-        queue, history = bev[:, None], bev if batch == 1 else bev[torch.arange(batch, device=bev.device) // FRAMES]
+        queue = bev[:, None]
+        history = bev if _always_one(batch) else bev[torch.arange(batch, device=bev.device) // FRAMES]
     else:
         value = swapped(layer, value)
         queue, history = by_frame(value), value[:batch]
@@ -112,7 +118,7 @@ def _spatial(
         level_start_index=level_start_index,
         backend=backend,
     )
-    if batch != 1:
+    if not _always_one(batch):
         counts = visible.sum(1).clamp(min=1)[..., None].to(sampled.dtype)
         sampled = sampled * (counts[:1] / counts)
     return layer.dropout(layer.output_proj(sampled)) + query
