@@ -189,7 +189,8 @@ def read_window(kernel_size: Any, stride: Any, padding: Any, dilation: Any, remo
         if not (least <= height <= MAX_SIDE and least <= width <= MAX_SIDE):
             raise ValueError(f"{name} must be from {least} to {MAX_SIDE}, got {size!r}")
         numbers += [height, width]
-    window = Window._make([*numbers, int(bool(remove_center))])
+    numbers.append(int(bool(remove_center)))
+    window = Window(*numbers)
     if remove_center and (window.height % 2 == 0 or window.width % 2 == 0 or window.taps == 0):
         raise ValueError(f"remove_center needs an odd kernel_size with more than one tap, got {kernel_size!r}")
     return window

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from triton_deform.checks import describe, expect
 from triton_deform.functional import Backend
-from triton_deform.ops.autograd import _backward
+from triton_deform.ops.autograd import backward_pass
 from triton_deform.ops.library import backward_op
 from triton_deform.problem import TRAINING, Needs, Options, Tensors
 
@@ -26,7 +26,7 @@ def gradients(tensors: Tensors, options: Options, grad_output: Tensor, needs: Ne
         raise
     if torch.compiler.is_compiling():
         return list(compress(backward_op(grad_output, list(needs), *tensors, *options), needs))
-    return [grad for grad in _backward(tensors, options, grad_output, needs) if grad is not None]
+    return [grad for grad in backward_pass(tensors, options, grad_output, needs) if grad is not None]
 
 
 def is_recorded(tensor: Tensor) -> bool:

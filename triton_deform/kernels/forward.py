@@ -36,7 +36,7 @@ def forward_kernel(inputs: Inputs, packed_sizes: Sizes, out: tl.tensor, spec: tl
         points = find_points(inputs, owner, frame, cameras.share, sizes, spec)
         seeing = frame_cameras(cameras, inputs, owner, frame, sizes, spec)
         for step in tl.range(spec.steps, loop_unroll_factor=spec.unroll):
-            group, pending = load_group(points, (step * spec.split + team) * spec.group, levels, spec), seeing.seen
+            group, pending = load_group(points, (team + step * spec.split) * spec.group, levels, spec), seeing.seen
             for turn in range(spec.turns):
                 if turn < seeing.turns:
                     view, level, pending = next_view(pending, frame, group.level, spec)

@@ -74,7 +74,7 @@ def _forward(tensors: Tensors, options: Options) -> Tensor:
     return forward_op(*tensors, *options)
 
 
-def _backward(tensors: Tensors, options: Options, grad_out: Tensor, needs: Needs) -> Gradients:
+def backward_pass(tensors: Tensors, options: Options, grad_out: Tensor, needs: Needs) -> Gradients:
     if _unobserved((*tensors, grad_out)):
         return plan_for(tensors, options).backward(tensors, grad_out, needs)
     grads = backward_op(grad_out, needs, *tensors, *options)
@@ -107,7 +107,7 @@ class DeformableAttention(torch.autograd.Function):
         if is_grad_enabled() and not is_batched_gradient(grad_out):
             grads = DeformableAttentionBackward.apply(*saved, ctx.held, grad_out, needs)
         else:
-            grads = _backward(Tensors._make(saved), ctx.held.options, grad_out, needs)
+            grads = backward_pass(Tensors._make(saved), ctx.held.options, grad_out, needs)
         return grads + (None,) * (len(ctx.needs_input_grad) - 4)
 
     @staticmethod
@@ -122,7 +122,7 @@ class DeformableAttentionBackward(torch.autograd.Function):
 
     @staticmethod
     def forward(*inputs: Any) -> Gradients:
-        return _backward(Tensors._make(inputs[:7]), inputs[7].options, *inputs[8:])
+        return backward_pass(Tensors._make(inputs[:7]), inputs[7].options, *inputs[8:])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
