@@ -92,7 +92,7 @@ def test_wild_numbers_reach_only_what_they_touch(queries, sampler):
 @pytest.mark.parametrize("together", [0, 10**6])
 def test_padding_and_blind_cameras_reach_no_result(together, sampler, monkeypatch):
     monkeypatch.setattr(cameras, "TOGETHER_SAMPLES", together)
-    problem, tensors = variant("sca")
+    problem, tensors = variant("sca", device="cpu")  # Only there do the bits repeat without deterministic mode.
     tensors.visible[:, 1] = False
     grad_out = accuracy.smooth_grad_out(problem, tensors)
     clean = assert_right(problem, tensors, "torch", grad_out)

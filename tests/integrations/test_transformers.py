@@ -203,5 +203,5 @@ def test_a_patched_model_pickles_and_exports_to_onnx(tmp_path):
     model, pixels = pickle.loads(pickle.dumps(model)), torch.randn(3, 3, 64, 64)
     assert record_operators(lambda: model(pixels))[1] == [FUSED] * 2
     dynamic = ({0: torch.export.Dim.DYNAMIC},)
-    torch.onnx.export(model, (torch.randn(2, 3, 64, 64),), tmp_path / "model.onnx", dynamic_shapes=dynamic)
+    torch.onnx.export(model, (torch.randn(2, 3, 64, 64),), tmp_path / "model.onnx", dynamic_shapes=dynamic, dynamo=True)
     torch.testing.assert_close(onnx_runner(tmp_path / "model.onnx")({"pixels": pixels}), host(pixels))

@@ -1,8 +1,11 @@
 """Run by test_compile.py in a process without the interpreter: `python -m tests.kernels.compile_offline JOB TARGET`."""
 
+import re
 import sys
+import tempfile
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 import triton
@@ -14,7 +17,7 @@ from triton_deform.kernels.compiling import compile_together
 from triton_deform.kernels.passes import build
 from triton_deform.kernels.signature import Signature
 from triton_deform.ops.triton_plan import TritonPlan
-from triton_deform.problem import FORWARD, TRAINING, Pass
+from triton_deform.problem import FORWARD, TRAINING, Needs, Pass
 from triton_deform.tuning import trials
 
 
@@ -115,7 +118,13 @@ def compiling_together(driver):
     tensors = tensors._replace(value=unaligned(tensors.value))
     trial_for = trials.trials(trials.Call.of(problem, Signature(problem, tensors), tensors), Pass(True, TRAINING))
     batch, compiled = [trial_for(tuning.Config(algorithm="binned", block=block)) for block in (32, 64)], []
-    triton.knobs.runtime.jit_post_compile_hook = lambda **details: compiled.append(threading.current_thread())
+    cache = tempfile.TemporaryDirectory()
+    triton.knobs.cache.dir = cache.name
+
+    def note(cache_hit, **details):
+        compiled.extend([] if cache_hit else [threading.current_thread()])
+
+    triton.knobs.compilation.listener = note
     compile_together(batch, problem.device, 2)
     assert not driver.launches and len(compiled) == 5 and threading.current_thread() not in compiled
     for trial in batch:
@@ -123,6 +132,24 @@ def compiling_together(driver):
     with tuning.override(backward=tuning.Config(algorithm="binned")):
         TritonPlan(problem, tensors, None).backward(tensors, torch.ones(problem.output_shape), TRAINING)
     assert len(compiled) == 5
+
+
+def exact_coordinates(driver):
+    """Counting a sample takes no step that another compilation could round differently."""
+    sources = []
+    triton.knobs.compilation.listener = lambda metadata_group, **details: sources.extend(
+        Path(path).read_text() for name, path in metadata_group.items() if name == "sort_kernel.ttir"
+    )
+    problems = [small("window=3,levels=2x2,M=1,D=4", offset_scale=0.7), small("Q=2,levels=2x2+1x1,M=1,D=4,P=1+3,box=1")]
+    for problem, tensors in problems:
+        backward = build(Signature(problem, tensors), tuning.Config(algorithm="binned"), Pass(True, Needs(value=True)))
+        backward(tensors, torch.ones(problem.output_shape))
+    counting = [source for source in sources if "tt.atomic_rmw" in source]
+    assert len(counting) == len(problems)
+    for source in counting:
+        sums = " ".join(re.findall(r"arith\.(?:addf|subf) (%\w+, %\w+)", source)).replace(",", "").split()
+        assert "math.fma" in source and "arith.divf" not in source
+        assert not set(re.findall(r"(%\w+) = arith\.mulf", source)) & set(sums)
 
 
 if __name__ == "__main__":

@@ -87,6 +87,16 @@ def test_a_large_call_is_cut_into_few_parts(name, monkeypatch):
     assert binned._part_size(problem, TRAINING, False) == (4, problem.batch * problem.views)
 
 
+def test_many_small_maps_take_enough_parts_for_their_carries():
+    problem = workloads.parse("B=4096,Q=1,levels=7x7+4x4+2x2+1x1").problem()
+    heads, planes = binned._part_size(problem, TRAINING, True)
+    assert heads * planes * 4 * 2**14 < 2 * binned.CARRY_BYTES
+
+
+def test_the_smallest_value(mode):
+    assert_right(*make("Q=2,levels=1x1,M=1,D=2,P=1", plain=True), "triton", needs=VALUE)
+
+
 @pytest.mark.parametrize("name", OPERATORS)
 def test_no_bit_depends_on_the_order_of_programs(name, deterministic, shuffle_programs):
     problem, tensors = variant(name)

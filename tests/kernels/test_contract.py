@@ -57,7 +57,7 @@ def test_any_head_size(channels, backend):
         "T=3,Q=5,levels=2x3+3x2,M=2,D=4,P=1,box=1",
         "T=1,levels=2x3,M=1,D=4",
         "N=1,Z=3,Q=5,levels=2x3,M=1,D=4,P=5",
-        "N=40,Z=1,Q=3,levels=2x3,M=1,D=4,P=1",
+        "N=40,Z=1,Q=3,levels=2x3,M=1,D=4,P=2",
         "N=1,shared=1,Q=3,levels=2x3,M=3,D=71,P=1",
         "window=1,levels=1x1,M=3,D=5",
     ],

@@ -28,7 +28,9 @@ each_call = pytest.mark.parametrize(("shapes", "starts", "backend", "recorded"),
 
 
 @pytest.fixture(autouse=True)
-def _fresh_compiler():
+def _fresh_compiler(monkeypatch):
+    if not torch.cuda.is_available():
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
     torch.compiler.reset()
 
 

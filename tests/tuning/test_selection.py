@@ -250,6 +250,12 @@ def test_tuning_a_models_own_calls(rig):
     assert rig.forward() == rig.winner
 
 
+def test_a_short_wide_search_tries_the_config_that_was_serving(rig):
+    twin = candidates.key(rig.problem, FORWARD, candidates.Bucket(4096, False))
+    store.write(rig.table, GPU, twin, Entry(Config(queries=2)))
+    assert selection.tune_pass(trials.Call(rig.problem), FORWARD, budget=0).config == Config(queries=2)
+
+
 def test_a_search_under_batched_gradients(rig):
     value = rig.tensors.value.requires_grad_()
     out = accuracy.operator(rig.problem, "triton")(rig.tensors)

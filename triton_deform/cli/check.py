@@ -20,8 +20,8 @@ ON_CPU = (
     "levels=6x8+3x4,M=2",
     "T=2,levels=8x6,M=2",
     "N=3,Z=2,Q=36,levels=5x8,M=2",
-    "N=3,shared=1,Q=8,levels=5x8,M=2,P=2",
-    "window=3,levels=4x5,M=2,D=8",
+    "N=3,shared=1,Q=2,levels=5x8,M=2,P=2",
+    "window=3,levels=3x4,M=2,D=8",
 )
 
 

@@ -20,6 +20,7 @@ LARGEST_PART = 2**24  # samples or cells, unless one head in one plane has more
 MOST_PARTS = 4  # that a call is cut into only to save memory
 INDEX_LIMIT = 2**31 - 2**20  # A part's samples and cells are counted in int32.
 CARRY_SPAN = 64
+CARRY_BYTES = 2**26  # that the carries of a part's small maps may always take
 
 _SORT = Config(queries=128, warps=4, band=4)
 _WALK = Config(warps=4, chunks=2)
@@ -69,8 +70,11 @@ def _part_size(problem: Problem, needs: Needs, deterministic: bool) -> tuple[int
         value_size < real
     )
     smallest = SMALLEST_PART * (2 if deterministic else 1)  # A part then takes three times the launches.
-    room = later + (later + values * real) // 10
+    room = 1 + later + (later + values * real) // 10
     parts = max(1, min(-(-scratch // room), MOST_PARTS, samples // smallest), -(-max(samples, cells) // LARGEST_PART))
+    if deterministic:  # Even the smallest map has a whole program's carries.
+        carries = planes * problem.heads * len(problem.points) * 4 * real * max(1024, 4 * problem.channels)
+        parts = max(parts, carries // max(room, CARRY_BYTES))
     if parts <= problem.heads or _packs_cameras(problem, deterministic):
         return -(-problem.heads // parts), planes
     return 1, max(1, planes * problem.heads // parts)

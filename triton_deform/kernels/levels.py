@@ -81,7 +81,7 @@ def level_at(index: tl.tensor, first_indices: tl.tuple, levels: Levels, spec: tl
 @triton.jit
 def pick(number: tl.tensor, table: tl.tuple, spec: tl.constexpr) -> tl.tensor:
     """`table[number]`, for a tuple of the levels and a number that is known only at run time."""
-    item = table[0] + number * 0
+    item = tl.broadcast(table[0], number)[0]
     for index in tl.static_range(1, spec.levels):
         item = tl.where(number == index, table[index], item)
     return item

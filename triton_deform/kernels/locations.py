@@ -1,4 +1,9 @@
-"""From a query's references and offsets to its samples: their pixel coordinates and weights."""
+"""From a query's references and offsets to its samples: their pixel coordinates and weights.
+
+Several kernels compute the same sample, and must agree on its cell to the last bit: the sort counts it in one and
+places it in another. So coordinates use only exactly rounded steps that leave the compiler no choice. Every
+multiply-add is an explicit `tl.fma`, and nothing is divided.
+"""
 
 from typing import NamedTuple
 
@@ -138,14 +143,25 @@ def _along_window(output: tl.tensor, tap: tl.tensor, AXIS: tl.constexpr, spec: t
     PADDING: tl.constexpr = spec.window[4 + AXIS]
     DILATION: tl.constexpr = spec.window[6 + AXIS]
     RADIUS: tl.constexpr = DILATION * (spec.window[AXIS] - 1) // 2
-    reach = (tap * DILATION - RADIUS).to(spec.real) * tl.full((), spec.offset_scale, spec.real)
-    return (output * STRIDE + (RADIUS - PADDING)).to(spec.real) + reach
+    centre, reach = output * STRIDE + (RADIUS - PADDING), tap * DILATION - RADIUS
+    return _fma(reach.to(spec.real), tl.full((), spec.offset_scale, spec.real), centre.to(spec.real))
+
+
+@triton.jit
+def _fma(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
+    """`x · y + z` with one rounding, where any of the three may be a scalar."""
+    x, y = tl.broadcast(x, y)
+    x, z = tl.broadcast(x, z)
+    return tl.fma(x, tl.broadcast(y, z)[0], z)
 
 
 @triton.jit
 def box_step(level: Level, spec: tl.constexpr) -> tl.tensor:
     """The part of a box's side that an offset of 1 covers."""
-    return tl.full((), spec.offset_scale, spec.real) / pick(level.number, spec.points, spec).to(spec.real)
+    steps = ()
+    for number in tl.static_range(spec.levels):
+        steps = steps + (tl.full((), spec.offset_scale / spec.points[number], spec.real),)
+    return pick(level.number, steps, spec)
 
 
 @triton.jit
@@ -154,14 +170,14 @@ def _to_pixels(
 ) -> tl.tuple:
     """One coordinate of a sample, in pixels, and its derivative by the offset. Discrete samples floor it."""
     size = side.to(spec.real)
-    SHIFT: tl.constexpr = 0.5 if spec.discrete else -0.5
+    shift = tl.full((), 0.5 if spec.discrete else -0.5, spec.real)
     if spec.windowed:
         slope = tl.full((), spec.offset_scale, spec.real)
-        return offset * slope + origin[AXIS], slope
+        return _fma(offset, slope, origin[AXIS]), slope
     elif not spec.referenced:
-        return offset * size + SHIFT, size
+        return _fma(offset, size, shift), size
     elif spec.box:
         slope = origin[2 + AXIS] * (box_step(level, spec) * size)
-        return offset * slope + (origin[AXIS] * size + SHIFT), slope
+        return _fma(offset, slope, _fma(origin[AXIS], size, shift)), slope
     else:
-        return offset + (origin[AXIS] * size + SHIFT), tl.full((), 1, spec.real)
+        return offset + _fma(origin[AXIS], size, shift), tl.full((), 1, spec.real)

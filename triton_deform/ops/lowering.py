@@ -25,7 +25,8 @@ def _needs_the_host(arguments: Sequence[Any]) -> bool:
     """A CUDA graph takes no input on the CPU, and cannot record the PyTorch backend, which waits for the GPU."""
     tensors, options = unpack(arguments)
     on_cpu = any(table is not None and table.is_cpu for table in tensors.level_tables)
-    return not tensors.value.is_cpu and (on_cpu or not uses_triton(tensors.value.device, options.backend))
+    falls_back = tensors.value.is_cuda and not uses_triton(tensors.value.device, options.backend)
+    return not tensors.value.is_cpu and (on_cpu or falls_back or options.backend == "torch")
 
 
 for _operator in (forward_op, backward_op):

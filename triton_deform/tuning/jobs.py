@@ -40,10 +40,11 @@ def first_use(call: Call, pass_: Pass, gpu: str, start: store.Entry | None) -> C
     return result.config
 
 
-def wide(call: Call, pass_: Pass, gpu: str | None, budget: float, timer: Timer | None = None) -> Result | None:
+def wide(
+    call: Call, pass_: Pass, gpu: str | None, stored: store.Entry | None, budget: float, timer: Timer | None
+) -> Result | None:
     """A long search, which is stored if it ran on a GPU. Returns None if memory ran out."""
     configs = candidates.candidates(call.problem, pass_, wide=True)
-    stored = None if gpu is None else store.read(store.user_table(gpu)).get(candidates.key(call.problem, pass_))
     if stored is not None:
         configs.insert(2, stored.config)  # A short search must not lose a long one's find.
     result = _search(call, pass_, configs, budget, timer, least=2 if stored is None else 3, progress=True)

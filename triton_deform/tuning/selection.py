@@ -138,7 +138,8 @@ def tune_pass(call: "Call", pass_: Pass, budget: float, timer: "Timer | None" = 
     from triton_deform.tuning import jobs
 
     gpu = gpu_name(call.problem.device)
-    result = jobs.wide(call, pass_, gpu, budget, timer)
+    serving = None if gpu is None else _serving(call.problem, pass_, _known(gpu))
+    result = jobs.wide(call, pass_, gpu, serving, budget, timer)
     if gpu is not None and result is not None:
         _chosen_for(gpu)[candidates.key(call.problem, pass_)] = store.Entry(result.config)
         _invalidate()
