@@ -12,9 +12,10 @@ WRAPPER = "import DCNv3, pkg_resources\nversion = float(pkg_resources.get_distri
 
 
 @pytest.fixture
-def no_pkg_resources(monkeypatch):
+def no_pkg_resources(monkeypatch, tmp_path):
     monkeypatch.delitem(sys.modules, "pkg_resources", raising=False)
-    monkeypatch.setattr(sys, "path", [])
+    monkeypatch.syspath_prepend(tmp_path)  # This saves the whole path, and restores it after the test.
+    del sys.path[1:]
 
 
 def test_the_version_query_beside_pkg_resources(checkout, no_pkg_resources):
