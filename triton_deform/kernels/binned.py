@@ -97,7 +97,10 @@ class _PartLaunches:
         grid = (pyramids * -(-problem.queries // spec.threads), 1)
         self.count, self.place = (Launch(sort_kernel, grid, _SORT, spec) for _ in range(2))
 
-        spec = signature.spec(_WALK, backward=True, atomics=True)._replace(threads=32 * _WALK.warps)
+        # The walk is short of registers, not of cache banks. With `line_heads` this large, all teams take their chunks
+        # in one order, and a row's chunks share one address.
+        threads = 32 * _WALK.warps
+        spec = signature.spec(_WALK, backward=True, atomics=True)._replace(threads=threads, line_heads=threads)
         teams = spec.threads // spec.lanes
         walk_programs = -(-problem.queries * max(problem.points) // (teams * walk))
         programs = pyramids * spec.levels * walk_programs
