@@ -19,7 +19,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from bench.counting import first_use
-from bench.counting.footprint import HEADERS, footprint
+from bench.counting.footprint import HEADERS, WORKLOADS, footprint
 from triton_deform import accuracy, functional, reference, tuning, workloads
 from triton_deform.kernels.config import query_grid
 from triton_deform.problem import FORWARD, TRAINING, Needs, Pass, Problem, Tensors
@@ -213,6 +213,8 @@ def main() -> None:
         [isolated(first_use.first_use, dtype) for dtype in DTYPES.values()],
         *first_use.HEADERS,
     )
+    rows = [isolated(first_use.search_memory, name) for name in WORKLOADS]
+    show(first_use.search_memory.__doc__, rows, *first_use.MEMORY_HEADERS)
     show(host_time.__doc__, isolated(host_time), "Call", "no_grad", "Forward", "Forward + backward")
     rows = [isolated(traffic, layer) for layer in tqdm(layers, "running the kernels in the interpreter", disable=None)]
     title = "Rows for each sample, local pattern. Direct atomics, ours and deformops', add up to 4."

@@ -1,5 +1,6 @@
-"""What searching on first use compiles in multi-scale training, on the stand-in driver."""
+"""What searching on first use costs in compilation and in memory, on the stand-in driver."""
 
+import logging
 import os
 import random
 import tempfile
@@ -11,9 +12,11 @@ from typing import Any
 import torch
 
 from triton_deform import accuracy, workloads
-from triton_deform.problem import TRAINING, Problem, Tensors
+from triton_deform.comparison.meters import peak_bytes
+from triton_deform.problem import TRAINING, Pass, Problem, Tensors
 
 HEADERS = ("dtype", "Keys met", "Searches", "Kernels", "CPU seconds", "Longest chain")
+MEMORY_HEADERS = ("Workload", "Call MB", "Search MB", "Search / call")
 STEPS = 200
 
 
@@ -45,6 +48,7 @@ def first_use(dtype: torch.dtype) -> list[Any]:
     from triton_deform.tuning import candidates, jobs, search, selection
 
     offline.activate("sm_90").recording = False
+    logging.getLogger("triton_deform").setLevel(logging.ERROR)  # Each search would log the stand-in timer's figure.
     searches: list[list[float]] = []
     compile_one: Callable[..., None] = Launch.compile
 
@@ -72,3 +76,30 @@ def first_use(dtype: torch.dtype) -> list[Any]:
     compiled = [seconds for batch in searches for seconds in batch if seconds > 0.05]  # The rest were in the cache.
     name = str(dtype).removeprefix("torch.")
     return [name, 2 * len(keys), len(searches), len(compiled), sum(compiled), sum(map(max, searches))]
+
+
+def search_memory(name: str) -> list[Any]:
+    """Peak memory of a bf16 training step with its inputs, and what a backward search allocates beside it."""
+    from bench.counting import offline
+    from triton_deform.tuning import candidates, search, trials
+
+    offline.activate("sm_90").recording = False
+    vars(search).update(agree=lambda *digests: True)  # No kernel runs, so no result is right.
+    problem, backward = workloads.WORKLOADS[name].problem(torch.bfloat16), Pass(True, TRAINING)
+    tensors = workloads.inputs(problem)
+    grad_out = tensors.value.new_empty(problem.output_shape)
+
+    def step() -> None:
+        accuracy.evaluate(accuracy.operator(problem, "triton"), tensors, grad_out, TRAINING)
+
+    def timer(trial: trials.Trial) -> float:
+        trial()
+        return 1.0
+
+    def run_search() -> None:
+        configs = candidates.candidates(problem, backward)
+        search.search(trials.trials(trials.Call(problem), backward), configs, timer, budget=float("inf"))
+
+    inputs = sum(tensor.nbytes for tensor in (*tensors, grad_out) if tensor is not None)
+    call, searched = inputs + peak_bytes(step, "cpu"), peak_bytes(run_search, "cpu")
+    return [name, round(call / 1e6), round(searched / 1e6), searched / call]

@@ -14,6 +14,7 @@ from triton_deform.comparison.peers import Levels, Peer
 from triton_deform.ops import library
 from triton_deform.problem import FUSED, SCA, TRAINING, TSA, Tensors
 
+WORKLOADS = ("detr-encoder", "tsa-base", "sca-base")
 HEADERS = ("Workload", "Path", "Forward launches", "Backward launches", "Saved MB", "Peak MB", "Peak / needed")
 
 
@@ -73,7 +74,7 @@ def footprint() -> list[list[Any]]:
     from bench.counting import offline
 
     driver, rows = offline.activate("sm_90"), []
-    for name in ("detr-encoder", "tsa-base", "sca-base"):
+    for name in WORKLOADS:
         layer = workloads.WORKLOADS[name]
         problem = layer.problem(torch.bfloat16)
         tensors, grad_out = workloads.inputs(problem), torch.zeros(problem.output_shape, dtype=torch.bfloat16)
