@@ -82,7 +82,7 @@ def backward_pass(tensors: Tensors, options: Options, grad_out: Tensor, needs: N
 
 
 class DeformableAttention(torch.autograd.Function):
-    """All four operators. It takes the fields of `Tensors`, then the options, and saves only its inputs."""
+    """Any of the operators. It takes the fields of `Tensors`, then the options, and saves only its inputs."""
 
     generate_vmap_rule = True
 
