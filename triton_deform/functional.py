@@ -180,11 +180,10 @@ def dcn(
         remove_center: whether the middle tap is left out, so that K is one less.
     """
     window = read_window(kernel_size, stride, padding, dilation, remove_center)
-    if not isinstance(offset_scale, Real):
-        raise TypeError(f"offset_scale must be a number, got {offset_scale!r}")
+    offset_scale = _float_scale(offset_scale)
     grid = check_window_inputs(x, offsets, weights, window)
     inputs = (x.flatten(1, 2), None, offsets.flatten(1, 2), weights.flatten(1, 2), None)
-    out = _run(DCN, inputs, [x.shape[1:3]], None, tuple(window), "bilinear", float(offset_scale), grid, backend)
+    out = _run(DCN, inputs, [x.shape[1:3]], None, tuple(window), "bilinear", offset_scale, grid, backend)
     return out.view(out.shape[0], offsets.shape[1], offsets.shape[2], out.shape[2])
 
 
@@ -193,9 +192,13 @@ def _with_float_scale(references: Tensor, scale: Any) -> tuple[Tensor, float]:
     if torch.compiler.is_dynamo_compiling() and isinstance(scale, np.ndarray) and scale.ndim == 0:
         wide = references.to(torch.promote_types(references.dtype, torch.float32))
         return torch.cat([wide[..., :2], wide[..., 2:] * torch.as_tensor(scale)], -1), 1.0
+    return references, _float_scale(scale)
+
+
+def _float_scale(scale: Any) -> float:
     if not isinstance(scale, Real):
         raise TypeError(f"offset_scale must be a number, got {scale!r}")
-    return references, float(scale)
+    return float(scale)
 
 
 def _run(

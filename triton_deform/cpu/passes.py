@@ -20,7 +20,6 @@ class _Operands(NamedTuple):
     steps: Tensor
     offsets: Tensor
     logits: Tensor
-    softmax: bool
 
 
 class Passes:
@@ -67,7 +66,7 @@ class Passes:
             again = bool(box and box[3].start)  # An earlier chunk of queries has written to these planes.
             grad_positions, grad_weights = self.sampler.differentiate(maps, positions, weights, grad, target, again)
             if grad_logits is not None and grad_weights is not None:
-                if operands.softmax:
+                if problem.traits.softmax:
                     softmax_gradient(weights, grad_weights)
                 deposit(grad_logits.transpose(1, 3), box, grad_weights)
             if grad_positions is None:
@@ -84,8 +83,7 @@ class Passes:
     def _operands(self, tensors: Tensors) -> _Operands:
         origins, steps = self.placement.origins_and_steps(tensors.references)
         offsets, logits = tensors.offsets.transpose(1, 3), tensors.logits.transpose(1, 3)
-        softmax = self.sampler.problem.traits.softmax
-        return _Operands(tensors.value.transpose(2, 3), origins, steps, offsets, logits, softmax)
+        return _Operands(tensors.value.transpose(2, 3), origins, steps, offsets, logits)
 
     def _chunks(self, operands: _Operands, load: bool) -> Iterator[tuple[Any, Box]]:
         """Each chunk's box, with its planes as the sampler has loaded them."""
@@ -103,7 +101,7 @@ class Passes:
     def _points(self, operands: _Operands, box: Box) -> tuple[Tensor, Tensor]:
         """A chunk's positions and weights."""
         weights, offsets = piece(operands.logits, box), piece(operands.offsets, box)
-        if operands.softmax:
+        if self.sampler.problem.traits.softmax:
             weights = softmax(weights, self.dtype)
         elif weights.dtype != self.dtype:
             weights = weights.to(self.dtype)

@@ -23,7 +23,7 @@ from triton_deform.compat.installing import EXTENSIONS, install_until
 from triton_deform.functional import Backend
 from triton_deform.integrations.classes import Switched
 from triton_deform.integrations.finding import is_attention, may_sample, other_operator
-from triton_deform.integrations.reading import is_host_code, original, originals
+from triton_deform.integrations.reading import forward_owner, is_host_code, original, originals
 from triton_deform.integrations.report import depth, why_skipped
 from triton_deform.integrations.switching import Route, route_of
 from triton_deform.ops import private
@@ -87,7 +87,7 @@ def _subclasses(base: type[nn.Module]) -> Iterator[type]:
 
 def _watch(session: _Session, host: type) -> None:
     if is_host_code(host) and not issubclass(host, Switched) and (is_attention(host) or may_sample(host)):
-        _dispatch(session, next(base for base in host.__mro__ if "forward" in vars(base)), "forward")
+        _dispatch(session, forward_owner(host), "forward")
 
 
 def _dispatch(session: _Session, base: type, name: str) -> None:

@@ -76,6 +76,11 @@ def forward_of(host: type) -> Any:
     return original(inspect.getattr_static(host, "forward"))
 
 
+def forward_owner(host: type) -> type:
+    """The class that defines the host's `forward`."""
+    return next(base for base in host.__mro__ if "forward" in vars(base))
+
+
 def reached_from_forward(host: type) -> list[FunctionType]:
     return reached([forward_of(host)], [vars(base) for base in host.__mro__ if is_host_code(base)])
 

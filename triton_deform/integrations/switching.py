@@ -14,7 +14,7 @@ from triton_deform.integrations.classes import Switched, host_of, switched_class
 from triton_deform.integrations.fusing import fits, fused_forward, is_observed, prove, widths
 from triton_deform.integrations.kinds import Kind, Unsupported
 from triton_deform.integrations.probing import isolated, most_telling
-from triton_deform.integrations.reading import forward_of, reached_from_forward
+from triton_deform.integrations.reading import forward_of, forward_owner, reached_from_forward
 from triton_deform.integrations.redirecting import Overrides, Redirection
 from triton_deform.problem import PLAIN
 
@@ -96,8 +96,7 @@ def _decide(layer: nn.Module, backend: Backend) -> Route:
         except Unsupported as reason:
             reasons.append(reason)
         else:
-            definer = next(base for base in host.__mro__ if "forward" in vars(base))
-            overrides.setdefault(definer, {})["forward"], fused = forward, kind
+            overrides.setdefault(forward_owner(host), {})["forward"], fused = forward, kind
             break
     unfused = str(most_telling(reasons)) if reasons else ""
     return Route(host, backend, overrides, fused, bool(redirection.samplers), unfused, tuple(redirection.doubts))
