@@ -7,7 +7,7 @@ import torch
 
 from tests.compat.calls import PIXELS, SHAPES, STARTS, differentiate, memory, observed, random
 from tests.integrations.hosts import sample
-from triton_deform import compat
+from triton_deform import compat, enable, tuning
 from triton_deform.compat import aggregation
 from triton_deform.compat.aggregation import deformable_aggregation_backward, deformable_aggregation_forward
 
@@ -46,6 +46,47 @@ def test_both_layouts(layout, inputs, backend, package):
     _, [only] = observed(lambda: extension.deformable_aggregation_backward(*arguments, grad, *buffers))
     torch.testing.assert_close(buffers, grads)
     assert memory(only.tensors.value, only.tensors.offsets, only.tensors.logits) == memory(*inputs)
+
+
+BUFFERS = {
+    "dense": torch.ones_like,
+    "transposed": lambda features: torch.ones_like(features.mT.contiguous()).mT,
+    "misaligned": lambda features: features.new_ones(1 + features.numel())[1:].view_as(features),
+    "narrower": lambda features: torch.ones_like(features, dtype=torch.float32),
+}
+
+
+@pytest.mark.parametrize("kind", BUFFERS)
+def test_the_features_gradient_is_added_to_its_buffer(kind, inputs, backend):
+    _, grad, (by_features, *expected) = differentiate(oracle, *inputs)
+    total, *others = BUFFERS[kind](inputs[0]), *map(torch.zeros_like, inputs[1:])
+    deformable_aggregation_backward(inputs[0], *TABLES, *inputs[1:], grad, total, *others)
+    torch.testing.assert_close([total, *others], [(1 + by_features).to(total.dtype), *expected])
+
+
+@pytest.mark.parametrize("algorithm", ["direct", "binned"])
+def test_the_kernels_hold_no_second_gradient_of_the_features(algorithm, inputs, monkeypatch):
+    pytest.importorskip("triton")
+    enable(backend="triton")
+    _, grad, expected = differentiate(oracle, *inputs)
+    buffers, sizes, new_zeros = [torch.zeros_like(tensor) for tensor in inputs], [], torch.Tensor.new_zeros
+
+    def counted(*arguments, **options):
+        sizes.append((zeros := new_zeros(*arguments, **options)).numel())
+        return zeros
+
+    monkeypatch.setattr(torch.Tensor, "new_zeros", counted)
+    with tuning.override(backward=tuning.Config(algorithm=algorithm)):
+        deformable_aggregation_backward(inputs[0], *TABLES, *inputs[1:], grad, *buffers)
+    torch.testing.assert_close(buffers, expected)
+    assert sizes and inputs[0].numel() not in sizes
+
+
+def test_a_wrong_buffer_leaves_the_others_alone(inputs, backend):
+    buffers = [torch.zeros_like(tensor) for tensor in (*inputs[:2], inputs[1])]
+    with pytest.raises(ValueError, match="grad_weights must have shape"):
+        deformable_aggregation_backward(inputs[0], *TABLES, *inputs[1:], random(2, 3, 6), *buffers)
+    assert not any(buffer.any() for buffer in buffers)
 
 
 def test_other_ways_to_import_it(package):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from triton_deform.checks import INTEGERS, check_levels, expect, pairs, shape_of
 from triton_deform.compat import passes
-from triton_deform.compat.buffers import fill
+from triton_deform.compat.buffers import check, fill
 from triton_deform.compat.extension import Extension
 from triton_deform.ops import attend
 from triton_deform.problem import AGGREGATION, Options, Tensors
@@ -42,13 +42,16 @@ def deformable_aggregation_backward(
     grad_sampling_location: Tensor,
     grad_weights: Tensor,
 ) -> None:
-    """Fills the three zeroed buffers. The forward pass has compared the cameras already."""
+    """Fills the three zeroed buffers. The forward pass has compared the cameras already.
+
+    The features' gradient is most of a call's memory, so it is added to its buffer, as the extension does.
+    """
     tensors, _ = _operator_inputs(mc_ms_feat, spatial_shape, scale_start_index, sampling_location, weights)
-    grads = passes.gradients(tensors, _options(), grad_output)
-    grads = [grad.view_as(like) for grad, like in zip(grads, (mc_ms_feat, sampling_location, weights), strict=True)]
-    fill(
-        grads, grad_mc_ms_feat=grad_mc_ms_feat, grad_sampling_location=grad_sampling_location, grad_weights=grad_weights
-    )
+    others = {"grad_sampling_location": grad_sampling_location, "grad_weights": grad_weights}
+    check((mc_ms_feat, sampling_location, weights), grad_mc_ms_feat=grad_mc_ms_feat, **others)
+    total = grad_mc_ms_feat.view(tensors.value.shape)
+    _, by_location, by_weight = passes.gradients(tensors, _options(), grad_output, total=total)
+    fill([by_location.view_as(sampling_location), by_weight.view_as(weights)], **others)
 
 
 def _options() -> Options:

@@ -10,21 +10,23 @@ from triton_deform.checks import expect
 from triton_deform.compat.passes import is_recorded
 
 
+def check(likes: Sequence[Tensor], **buffers: Tensor) -> None:
+    """Each buffer must have the shape and the device of its tensor in `likes`."""
+    for (name, buffer), like in zip(buffers.items(), likes, strict=True):
+        expect(name, buffer, [("", size) for size in like.shape], device=like.device)
+
+
 @torch.no_grad()
 def fill(grads: Sequence[Tensor], **buffers: Tensor) -> None:
     """Give each buffer its gradient, or none if one is wrong. The gradients must not be used afterwards."""
-    for (name, buffer), grad in zip(buffers.items(), grads, strict=True):
-        expect(name, buffer, [("", size) for size in grad.shape], device=grad.device)
+    check(grads, **buffers)
     for buffer, grad in zip(buffers.values(), grads, strict=True):
         if not _take_over(buffer, grad):
             buffer.copy_(grad)
 
 
 def _take_over(buffer: Tensor, grad: Tensor) -> bool:
-    """Point the buffer at the gradient's memory, unless anything else could read the buffer's old memory.
-
-    Copying the gradient of Sparse4D's features would move more bytes than computing it does.
-    """
+    """Save a copy by pointing the buffer at the gradient's memory, unless anything else could read its old memory."""
     if is_recorded(buffer) or type(buffer) is not Tensor or buffer.dtype != grad.dtype:
         return False
     if buffer.stride() != grad.stride() or not buffer.untyped_storage().resizable():  # NumPy's memory is not.

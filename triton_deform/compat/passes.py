@@ -15,8 +15,13 @@ backend: Backend = "auto"  # `enable` sets it for the stand-ins whose layers it 
 
 
 @torch.no_grad()
-def gradients(tensors: Tensors, options: Options, grad_output: Tensor, needs: Needs = TRAINING) -> list[Tensor]:
-    """The gradients that `needs` asks for, without repeating the forward pass."""
+def gradients(
+    tensors: Tensors, options: Options, grad_output: Tensor, needs: Needs = TRAINING, total: Tensor | None = None
+) -> list[Tensor]:
+    """The gradients that `needs` asks for, without repeating the forward pass.
+
+    With `total`, which has the value's shape, the value gradient is added to that, and `total` takes its place.
+    """
     value, _, offsets, logits = tensors.differentiable
     try:
         axes = [("B", offsets.shape[0]), ("Q", logits.shape[1]), ("M·D", value.shape[-2] * value.shape[-1])]
@@ -25,8 +30,12 @@ def gradients(tensors: Tensors, options: Options, grad_output: Tensor, needs: Ne
         describe(tensors, options)  # It names another argument, if one is at fault.
         raise
     if torch.compiler.is_compiling():
-        return list(compress(backward_op(grad_output, list(needs), *tensors, *options), needs))
-    return [grad for grad in backward_pass(tensors, options, grad_output, needs) if grad is not None]
+        grads = list(compress(backward_op(grad_output, list(needs), *tensors, *options), needs))
+    else:
+        grads = [grad for grad in backward_pass(tensors, options, grad_output, needs, total) if grad is not None]
+    if total is not None and grads[0] is not total:
+        grads[0] = total.add_(grads[0])
+    return grads
 
 
 def is_recorded(tensor: Tensor) -> bool:

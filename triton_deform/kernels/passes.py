@@ -50,7 +50,8 @@ class Backward:
         if self.binned is not None and self.binned.overflows:
             self.launch_overflow = launch(_OVERFLOW, True)
 
-    def __call__(self, tensors: Tensors, grad_out: Tensor) -> Gradients:
+    def __call__(self, tensors: Tensors, grad_out: Tensor, sums: Tensor | None = None) -> Gradients:
+        """The value gradient is added to `sums`, which must be dense, aligned and of the compute dtype, or to zeros."""
         value, references, offsets, logits = tensors.differentiable
         needs, real, arguments = self.needs, self.problem.compute_dtype, self.arguments(tensors)
         grad_out = grad_out.to(value.dtype).contiguous()
@@ -58,7 +59,7 @@ class Backward:
             grad_out = grad_out.clone()
 
         # Binning comes first, so that its scratch memory is free again before the other gradients are allocated.
-        grad_value = value.new_zeros(value.shape, dtype=real) if needs.value else None
+        grad_value = value.new_zeros(value.shape, dtype=real) if needs.value and sums is None else sums
         if self.binned is not None and grad_value is not None:
             overflow = self.binned(tensors, grad_out, grad_value)
             if overflow is not None:

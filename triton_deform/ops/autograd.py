@@ -74,9 +74,15 @@ def _forward(tensors: Tensors, options: Options) -> Tensor:
     return forward_op(*tensors, *options)
 
 
-def backward_pass(tensors: Tensors, options: Options, grad_out: Tensor, needs: Needs) -> Gradients:
-    if _unobserved((*tensors, grad_out)):
-        return plan_for(tensors, options).backward(tensors, grad_out, needs)
+def backward_pass(
+    tensors: Tensors, options: Options, grad_out: Tensor, needs: Needs, total: Tensor | None = None
+) -> Gradients:
+    """A plan that can add the value gradient to `total` in place does so, and returns `total` as that gradient."""
+    if _unobserved((*tensors, grad_out, total)):
+        plan = plan_for(tensors, options)
+        if total is not None and hasattr(plan, "backward_into"):
+            return plan.backward_into(total, tensors, grad_out, needs)
+        return plan.backward(tensors, grad_out, needs)
     grads = backward_op(grad_out, needs, *tensors, *options)
     return tuple(grad if need else None for grad, need in zip(grads, needs, strict=True))
 

@@ -36,23 +36,30 @@ class TritonPlan:
     def backward(self, tensors: Tensors, grad_out: Tensor, needs: Needs) -> Gradients:
         return self._run(Pass(True, needs), tensors, grad_out)
 
+    def backward_into(self, total: Tensor, tensors: Tensors, grad_out: Tensor, needs: Needs) -> Gradients:
+        """Like `backward`. If the kernels can add to `total` in place, it is the value gradient that is returned."""
+        is_wide = total.dtype == tensors.value.dtype == self.problem.compute_dtype
+        if is_wide and total.is_contiguous() and not total.data_ptr() & 15:
+            return self._run(Pass(True, needs), tensors, grad_out, total)
+        return self.backward(tensors, grad_out, needs)
+
     def _dense(self, tensors: Tensors) -> Tensors:
         if not self.copies:
             return tensors
         pairs = zip(tensors, self.copies, strict=True)
         return Tensors._make(tensor.contiguous() if copy and tensor is not None else tensor for tensor, copy in pairs)
 
-    def _run(self, pass_: Pass, tensors: Tensors, *grad_out: Tensor) -> Any:
+    def _run(self, pass_: Pass, tensors: Tensors, *gradients: Tensor) -> Any:
         if self.gpu is not None and self.gpu != torch.cuda.current_device():
             with torch.cuda.device(self.gpu):  # Triton launches on the current device, not the tensors'.
-                return self._run(pass_, tensors, *grad_out)
+                return self._run(pass_, tensors, *gradients)
         if self.copies:
             tensors = self._dense(tensors)
         deterministic = torch.are_deterministic_algorithms_enabled()
         known = self.passes.get((pass_, deterministic))
         if known is not None and known[0] == selection.generation:
-            return known[1](tensors, *grad_out)
-        return self._prepare(pass_, deterministic, tensors)(tensors, *grad_out)
+            return known[1](tensors, *gradients)
+        return self._prepare(pass_, deterministic, tensors)(tensors, *gradients)
 
     def _prepare(self, pass_: Pass, deterministic: bool, tensors: Tensors) -> Callable[..., Any]:
         generation, checked = selection.generation, self._check_tables(tensors)
