@@ -2,8 +2,6 @@
 
 import argparse
 import copy
-import statistics
-import time
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
@@ -13,6 +11,7 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import triton_deform
+from bench.alternating import Step, alternate
 from bench.host_models import MODELS, Loss
 from triton_deform.comparison import meters
 from triton_deform.comparison.measure import device_name
@@ -21,7 +20,6 @@ CPU_IMAGE = (384, 384)
 PASSES = ("inference", "training step", "attention layers, forward")
 HEADERS = ("model", "input", "pass", "ms", "patched ms", "speed-up", "peak MB", "patched MB", "rel. error")
 
-Step = Callable[[], Any]
 Run = Callable[[nn.Module], Any]  # an inference on one batch
 
 
@@ -66,22 +64,6 @@ def steps(model: nn.Module, run: Run, loss_of: Loss, calls: list[Any], device: s
     return [infer, train, attend]
 
 
-def alternate(pair: tuple[Step, Step], device: str, rounds: int) -> list[float]:
-    """Each step's median time in ms. They take turns, so that a busy machine slows both alike."""
-    # On one CPU thread, the process's own time leaves out what other programs take.
-    clock = time.process_time if device == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
-    synchronize = torch.get_device_module(device).synchronize
-    times: tuple[list[float], ...] = ([], [])
-    for _ in range(1 + rounds):
-        for step, own in zip(pair, times, strict=True):
-            synchronize()
-            start = clock()
-            step()
-            synchronize()
-            own.append(clock() - start)
-    return [statistics.median(own[1:]) * 1e3 for own in times]  # The first round warms up and tunes.
-
-
 def compare(name: str, shape: tuple[int, ...], device: str, bf16: bool, rounds: int) -> list[tuple[Any, ...]]:
     torch.manual_seed(0)
     pixels = torch.randn(shape, device=device)
@@ -100,7 +82,7 @@ def compare(name: str, shape: tuple[int, ...], device: str, bf16: bool, rounds: 
     for label, pair in zip(PASSES, pairs, strict=True):
         for model in (host, patched):
             model.train(label == "training step")
-        before, after = alternate(pair, device, rounds)
+        before, after = alternate(pair, rounds, torch.get_num_threads(), device)
         peaks = [meters.peak_bytes(step, device) / 1e6 for step in pair]
         checked = error.item() if pair is pairs[-1] else None
         rows.append((name, "×".join(map(str, shape)), label, before, after, before / after, *peaks, checked))

@@ -6,11 +6,10 @@ import importlib
 import multiprocessing
 import os
 import resource
-import statistics
 import sys
 import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from tabulate import tabulate
 from torch import Tensor, nn
 
 import triton_deform
+from bench.alternating import alternate
 from triton_deform import workloads
 
 # name: (the host's model, the workload that gives the sizes, changes to the host's configuration)
@@ -121,14 +121,7 @@ def compare(host: nn.Module, inputs: Inputs, dynamo: bool, threads: int, rounds:
                 peaks.append(process.submit(peak_megabytes, path, feed_path, threads).result())
         sessions = [open_session(path, threads) for path in paths]
     theirs, ours = (session.run(None, feed)[0] for session in sessions)
-    clock = time.process_time if threads == 1 else time.perf_counter
-    times: list[list[float]] = [[], []]
-    for _ in range(rounds):  # They take turns, so that a busy machine slows both alike.
-        for session, own in zip(sessions, times, strict=True):
-            start = clock()
-            session.run(None, feed)
-            own.append(clock() - start)
-    before, after = (statistics.median(own) * 1e3 for own in times)
+    before, after = alternate([partial(session.run, None, feed) for session in sessions], rounds, threads)
     return [before, after, before / after, *peaks, float(np.linalg.norm(ours - theirs) / np.linalg.norm(theirs))]
 
 
