@@ -50,8 +50,8 @@ class Backward:
         if self.binned is not None and self.binned.overflows:
             self.launch_overflow = launch(_OVERFLOW, True)
 
-    def __call__(self, tensors: Tensors, grad_out: Tensor, sums: Tensor | None = None) -> Gradients:
-        """The value gradient is added to `sums`, which must be dense, aligned and of the compute dtype, or to zeros."""
+    def __call__(self, tensors: Tensors, grad_out: Tensor, total: Tensor | None = None) -> Gradients:
+        """The value gradient is added to zeros, or to `total`, which is dense, aligned and of the compute dtype."""
         value, references, offsets, logits = tensors.differentiable
         needs, real, arguments = self.needs, self.problem.compute_dtype, self.arguments(tensors)
         grad_out = grad_out.to(value.dtype).contiguous()
@@ -59,7 +59,7 @@ class Backward:
             grad_out = grad_out.clone()
 
         # Binning comes first, so that its scratch memory is free again before the other gradients are allocated.
-        grad_value = value.new_zeros(value.shape, dtype=real) if needs.value and sums is None else sums
+        grad_value = value.new_zeros(value.shape, dtype=real) if needs.value and total is None else total
         if self.binned is not None and grad_value is not None:
             overflow = self.binned(tensors, grad_out, grad_value)
             if overflow is not None:
